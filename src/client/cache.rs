@@ -1,0 +1,111 @@
+//! A ring on disk: one whole version, and one delta from it to the latest. Each file is replaced
+//! atomically, and saving a change costs what has changed since the whole one was written.
+
+use std::{
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use crate::placement::{Ring, RingVersion};
+
+/// A ring this small is always saved whole.
+const SMALL_RING: usize = 4096;
+
+pub(crate) struct Cache {
+    dir: PathBuf,
+    whole: PathBuf,
+    changes: PathBuf,
+    base: Option<Ring>,
+    latest: RingVersion,
+}
+
+impl Cache {
+    pub fn new(dir: &Path, ring: &str) -> Self {
+        Self {
+            dir: dir.to_owned(),
+            whole: dir.join(format!("{ring}.ring")),
+            changes: dir.join(format!("{ring}.changes")),
+            base: None,
+            latest: RingVersion::default(),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.whole
+    }
+
+    /// A damaged cache is never used in part, since that would give an older ring than was reported.
+    pub fn load(&mut self) -> Result<Option<Ring>, String> {
+        let read = |file: &Path| match fs::read(file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            bytes => bytes.map(Some).map_err(|error| error.to_string()),
+        };
+        let Some(whole) = read(&self.whole)? else { return Ok(None) };
+        let base = Ring::replay(None, &whole).map_err(|error| error.to_string())?;
+        let latest = match read(&self.changes)?.map(|changes| Ring::replay(Some(&base), &changes)) {
+            // A crash just after a new whole ring was saved leaves the delta from the old one.
+            None | Some(Err(crate::placement::DeltaError::Gap)) => base.clone(),
+            Some(latest) => latest.map_err(|error| error.to_string())?,
+        };
+        (self.base, self.latest) = (Some(base), latest.version());
+        Ok(Some(latest))
+    }
+
+    /// Saves may arrive out of order, and an older one does nothing.
+    pub fn save(&mut self, ring: &Ring) -> io::Result<()> {
+        if ring.version() > self.latest {
+            self.write(ring)?;
+            self.latest = ring.version();
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, ring: &Ring) -> io::Result<()> {
+        let delta = self.base.as_ref().filter(|_| ring.vnode_count() > SMALL_RING).map(|base| ring.since(base));
+        if let Some(delta) = delta.filter(|delta| {
+            delta.edit.upserts.len() + delta.edit.removed.len() < ring.vnode_count() / 16 && self.whole.exists()
+        }) {
+            return self.replace(&self.changes, &delta.encode());
+        }
+        self.replace(&self.whole, &ring.whole().encode())?;
+        self.base = Some(ring.clone());
+        fs::remove_file(&self.changes)
+            .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    fn replace(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
+        fs::create_dir_all(&self.dir)?;
+        let mut draft = tempfile::NamedTempFile::new_in(&self.dir)?;
+        draft.write_all(bytes)?;
+        draft.as_file().sync_all()?;
+        draft.persist(file)?;
+        File::open(&self.dir)?.sync_all()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::placement::{Edit, Entry, Point, Transit, fixtures};
+
+    #[test]
+    fn a_large_ring_saves_only_its_changes_and_damage_to_either_file_is_noticed() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut cache = Cache::new(dir.path(), "r");
+        let first = fixtures::ring(50_000, &[1.0, 1.0]);
+        let upserts = vec![Entry { transit: Transit::Moving, ..first.vnode_at(Point(7)).entry }];
+        let (second, _) = first.next(Edit { upserts, ..Edit::default() }, jiff::Timestamp::UNIX_EPOCH).unwrap();
+        cache.save(&first).unwrap();
+        cache.save(&second).unwrap();
+        assert!(fs::metadata(&cache.changes).unwrap().len() < 300);
+        assert_eq!(Cache::new(dir.path(), "r").load().unwrap().unwrap().whole(), second.whole());
+
+        for file in [&cache.changes, &cache.whole] {
+            let bytes = fs::read(file).unwrap();
+            fs::write(file, &bytes[..bytes.len() - 1]).unwrap();
+            assert!(Cache::new(dir.path(), "r").load().is_err());
+            fs::write(file, bytes).unwrap();
+        }
+    }
+}

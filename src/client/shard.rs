@@ -1,0 +1,101 @@
+//! Calls on one pnode of a `store` ring.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    placement::{Pnode, Ring, RingVersion},
+    protocol::{
+        ApiError, Code,
+        batch::{Addressee, Batch, Outcome, Read, Refusal, Write},
+        listing::{Answer, Ask},
+        shard::{Inspect, Inspection},
+        wire::Wire,
+    },
+    transport::endpoints::{Call, Directory, Endpoints},
+};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(4);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub(crate) struct ShardClient {
+    pub address: Addressee,
+    endpoints: Arc<Endpoints>,
+}
+
+impl ShardClient {
+    pub fn new(directory: &Directory, address: Addressee, urls: &[String]) -> Self {
+        Self { address, endpoints: directory.at(urls) }
+    }
+
+    pub fn of(directory: &Directory, ring: &Ring, pnode: &Pnode) -> Self {
+        Self::new(directory, Addressee { ring_id: ring.id().to_owned(), pnode: pnode.name.clone() }, &pnode.urls)
+    }
+
+    fn blame(&self, error: ApiError) -> ApiError {
+        error.about(format_args!("pnode {}", self.address.pnode))
+    }
+
+    /// Any call that is safe to repeat, with JSON both ways.
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<T, ApiError> {
+        self.endpoints
+            .fetch(&Call::post(path).json(body).timeout(timeout).repeatable())
+            .await
+            .map_err(|error| self.blame(error))
+    }
+
+    /// The same, with a binary answer.
+    pub async fn pull<T: Wire>(&self, path: &str, body: &impl Serialize) -> Result<T, ApiError> {
+        let response = self
+            .endpoints
+            .send(&Call::post(path).json(body).timeout(WRITE_TIMEOUT).repeatable())
+            .await
+            .map_err(|error| self.blame(error))?;
+        T::decode(response.into_body()).map_err(|error| self.blame(Code::Other.because(error.to_string())))
+    }
+
+    pub async fn inspect(&self, request: &Inspect, timeout: Duration) -> Result<Inspection, ApiError> {
+        self.ask("/v1/inspect", request, timeout).await
+    }
+
+    pub async fn list(&self, ask: &Ask) -> Answer {
+        self.pull("/v1/list", ask).await.unwrap_or_else(|error| Answer::Refused(Refusal::Unavailable(error.message)))
+    }
+
+    pub async fn read(&self, items: Vec<Read>) -> Vec<Outcome> {
+        let count = items.len();
+        let call = Call::post("/v1/read").body(Batch { to: self.address.clone(), under: None, items }.encode());
+        self.batch(&call.timeout(READ_TIMEOUT), count)
+            .await
+            .unwrap_or_else(|error| vec![Outcome::unavailable(error); count])
+    }
+
+    pub async fn write(&self, items: Vec<Write>, under: Option<RingVersion>) -> Vec<Outcome> {
+        let count = items.len();
+        let call = Call::post("/v1/write").body(Batch { to: self.address.clone(), under, items }.encode());
+        self.batch(&call.timeout(WRITE_TIMEOUT), count).await.unwrap_or_else(|error| {
+            let outcome = match error.code {
+                Code::Timeout => Outcome::TimedOut,
+                code if code.status().is_client_error() || code.status() == http::StatusCode::SERVICE_UNAVAILABLE => {
+                    Outcome::unavailable(error)
+                }
+                _ => Outcome::Unknown(error.message),
+            };
+            vec![outcome; count]
+        })
+    }
+
+    async fn batch(&self, call: &Call, count: usize) -> Result<Vec<Outcome>, ApiError> {
+        let outcomes = Vec::decode(self.endpoints.send(call).await?.into_body()).ok();
+        outcomes
+            .filter(|outcomes| outcomes.len() == count)
+            .ok_or_else(|| Code::OutcomeUnknown.because("the pnode's answer was unreadable"))
+    }
+}

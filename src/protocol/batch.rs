@@ -1,0 +1,128 @@
+//! Reads and writes as they pass from a proxy to a shard: many to a message, one outcome each.
+
+use bytes::Bytes;
+use jiff::Timestamp;
+
+use super::{
+    object::{Conditions, Object},
+    wire::{wire_enum, wire_struct},
+};
+use crate::placement::{Key, RingVersion};
+
+/// Which database the sender believes it is talking to.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Addressee {
+    pub ring_id: String,
+    pub pnode: String,
+}
+wire_struct!(Addressee { ring_id, pnode });
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Batch<T> {
+    pub to: Addressee,
+    /// For an operation's own writes: they apply only while the fence is at this very version.
+    pub under: Option<RingVersion>,
+    pub items: Vec<T>,
+}
+wire_struct!(Batch<T> { to, under, items });
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Read {
+    pub key: Key,
+    /// The request's id, then its `traceparent` if it has one.
+    pub trace: String,
+}
+wire_struct!(Read { key, trace });
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Write {
+    pub key: Key,
+    /// `None` deletes.
+    pub doc: Option<Bytes>,
+    pub etag: String,
+    /// `None` for now.
+    pub modified: Option<Timestamp>,
+    pub conditions: Conditions,
+    pub trace: String,
+}
+wire_struct!(Write { key, doc, etag, modified, conditions, trace });
+
+impl Write {
+    pub fn bytes(&self) -> usize {
+        self.key.joined().len() + self.doc.as_ref().map_or(0, Bytes::len)
+    }
+}
+
+/// Why a request was not applied. It is safe to send again.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, thiserror::Error)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Refusal {
+    #[error("the vnode is being moved")]
+    Moving,
+    #[error("the pnode does not hold the vnode")]
+    NotOwner,
+    #[error("an operator made the vnode read-only")]
+    ReadOnly(RingVersion),
+    #[error("an operator disabled the vnode")]
+    Disabled(RingVersion),
+    #[error("the pnode's database was restored from a backup; see `ringway status`")]
+    Quarantined,
+    #[error("too many requests are waiting for the pnode")]
+    Overloaded,
+    #[error("{0}")]
+    Unavailable(String),
+}
+wire_enum!(Refusal { 0 => Moving, 1 => NotOwner, 2 => ReadOnly(version), 3 => Disabled(version), 4 => Quarantined, 5 => Overloaded, 6 => Unavailable(why) });
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Outcome {
+    Found(Object),
+    Missing,
+    Created(Receipt),
+    Replaced(Receipt),
+    Deleted(Receipt),
+    ConditionFailed,
+    Refused(Refusal),
+    /// The write may or may not have been applied.
+    Unknown(String),
+    /// The same, because no answer came in time.
+    TimedOut,
+}
+wire_enum!(Outcome {
+    0 => Found(object), 1 => Missing, 2 => Created(receipt), 3 => Replaced(receipt), 4 => Deleted(receipt),
+    5 => ConditionFailed, 6 => Refused(refusal), 7 => Unknown(why), 8 => TimedOut,
+});
+
+impl Outcome {
+    pub fn unavailable(why: impl ToString) -> Self {
+        Self::Refused(Refusal::Unavailable(why.to_string()))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Receipt {
+    pub modified: Timestamp,
+    /// How long to keep the writer waiting, because a copy cannot keep up with its vnode.
+    pub brake_ms: u16,
+}
+wire_struct!(Receipt { modified, brake_ms });
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::protocol::wire::Wire;
+
+    proptest! {
+        #[test]
+        fn a_batch_survives_the_wire_and_a_cut_one_is_refused(name in "[^\0]{0,40}", doc: Option<Vec<u8>>, cut: prop::sample::Index) {
+            let key = Key::new("a", "b", &name).unwrap();
+            let write = Write { key, doc: doc.map(Bytes::from), etag: "e".into(), modified: None, conditions: Conditions::default(), trace: name };
+            let batch = Batch { to: Addressee::default(), under: Some(RingVersion(3)), items: vec![write.clone(), write] };
+            let bytes = batch.encode();
+            prop_assert!(Batch::<Write>::decode(bytes.slice(..cut.index(bytes.len()))).is_err());
+            prop_assert_eq!(Batch::decode(bytes), Ok(batch));
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The documents and errors that cross the wire. Readers ignore fields that they don't know,
+//! except in what people write, where an unknown field is a mistake.
+
+pub(crate) mod batch;
+pub(crate) mod cluster;
+pub(crate) mod error;
+pub(crate) mod fence;
+pub(crate) mod line;
+pub(crate) mod listing;
+pub(crate) mod object;
+pub(crate) mod operation;
+pub(crate) mod path;
+pub(crate) mod ring;
+pub(crate) mod shard;
+pub(crate) mod status;
+#[cfg(feature = "cli")]
+pub(crate) mod text;
+pub(crate) mod topology;
+pub(crate) mod wire;
+
+pub(crate) use error::{ApiError, Code};
+
+/// Rises when processes change what they say to each other. Neighbouring numbers work together.
+pub(crate) const PROTOCOL: u32 = 1;
+pub(crate) const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+pub(crate) fn compatible(protocol: u32) -> bool {
+    protocol.abs_diff(PROTOCOL) <= 1
+}
+
+/// Rings, pnodes, groups and exports have names that are safe in a URL, a header and a file name.
+pub(crate) fn check_name(what: &str, name: &str) -> Result<(), String> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if (1..=63).contains(&name.len()) && name.chars().all(plain) && !name.starts_with(['.', '-']) {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} is not a {what} name; use 1 to 63 letters, digits, '.', '_' or '-', and don't start with '.' or '-'"
+    ))
+}
+
+/// An error and its causes, on one line.
+pub(crate) fn explain(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    itertools::Itertools::dedup(causes.map(ToString::to_string)).collect::<Vec<_>>().join(": ")
+}

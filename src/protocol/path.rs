@@ -1,0 +1,141 @@
+//! The one place where a request's path and query are decoded. Nothing is normalised.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+use super::{
+    ApiError, Code,
+    listing::{MAX_PAGE, Query},
+};
+use crate::placement::{Key, KeyError, check_account, check_bucket};
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Resource {
+    /// An object, or a bucket's own document.
+    Key(Key),
+    Objects {
+        account: String,
+        bucket: String,
+    },
+    Buckets {
+        account: String,
+    },
+}
+
+impl From<KeyError> for ApiError {
+    fn from(error: KeyError) -> Self {
+        Code::InvalidKey.because(error.to_string())
+    }
+}
+
+pub(crate) fn decode(text: &str) -> Result<Cow<'_, str>, ApiError> {
+    if !text.contains('%') {
+        return Ok(text.into());
+    }
+    if !text
+        .split('%')
+        .skip(1)
+        .all(|rest| rest.as_bytes().first_chunk::<2>().is_some_and(|pair| pair.iter().all(u8::is_ascii_hexdigit)))
+    {
+        return Err(
+            Code::InvalidKey.because("the path has a % without two hex digits after it; write a percent sign as %25")
+        );
+    }
+    percent_decode_str(text)
+        .decode_utf8()
+        .map_err(|_| Code::InvalidKey.because("the path is not UTF-8 once it is percent-decoded"))
+}
+
+/// `None` if the path is not one of the data routes.
+pub(crate) fn resource(path: &str) -> Result<Option<Resource>, ApiError> {
+    let mut parts = path.splitn(6, '/');
+    let (Some(""), Some(account), Some("buckets")) = (parts.next(), parts.next(), parts.next()) else {
+        return Ok(None);
+    };
+    let account = decode(account)?;
+    Ok(Some(match (parts.next(), parts.next(), parts.next()) {
+        (None, ..) => {
+            check_account(&account)?;
+            Resource::Buckets { account: account.into() }
+        }
+        (Some(bucket), None, _) => Resource::Key(Key::new(&account, &decode(bucket)?, "")?),
+        (Some(bucket), Some("objects"), None) => {
+            let bucket = decode(bucket)?;
+            check_account(&account).and(check_bucket(&bucket))?;
+            Resource::Objects { account: account.into(), bucket: bucket.into() }
+        }
+        (Some(_), Some("objects"), Some("")) => return Err(KeyError::Empty("name").into()),
+        (Some(bucket), Some("objects"), Some(name)) => {
+            Resource::Key(Key::new(&account, &decode(bucket)?, &decode(name)?)?)
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// The parameters that have a value. Unlike the usual form decoders, this refuses bad UTF-8.
+pub(crate) fn parameters(query: &str) -> impl Iterator<Item = Result<(String, String), ApiError>> {
+    let text = |part: &str| match percent_decode_str(&part.replace('+', " ")).decode_utf8() {
+        Ok(text) if !text.contains('\0') => Ok(text.into_owned()),
+        _ => Err(Code::BadRequest.because("the query must be UTF-8 with no NUL once it is decoded")),
+    };
+    let pairs = query.split('&').filter_map(|pair| pair.split_once('=')).filter(|(_, value)| !value.is_empty());
+    pairs.map(move |(name, value)| Ok((text(name)?, text(value)?)))
+}
+
+pub(crate) fn listing_query(account: String, bucket: Option<String>, query: &str) -> Result<Query, ApiError> {
+    let mut parsed = Query { account, bucket, limit: MAX_PAGE, ..Query::default() };
+    for parameter in parameters(query) {
+        let (name, value) = parameter?;
+        match &*name {
+            "prefix" => parsed.prefix = value,
+            "delimiter" => parsed.delimiter = value,
+            "marker" => parsed.marker = value,
+            "include" if value == "doc" => parsed.with_docs = true,
+            "include" => return Err(Code::BadRequest.because(format!("include can only be doc, not {value:?}"))),
+            "limit" => {
+                let bad =
+                    || Code::BadRequest.because(format!("limit must be a number from 1 to {MAX_PAGE}, not {value:?}"));
+                parsed.limit = value.parse().ok().filter(|limit| (1..=MAX_PAGE).contains(limit)).ok_or_else(bad)?;
+            }
+            _ => {}
+        }
+    }
+    Ok(parsed)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn name_in(path: &str) -> Result<String, Code> {
+        match resource(&format!("/a/buckets/b/objects/{path}")).map_err(|error| error.code)? {
+            Some(Resource::Key(key)) => Ok(key.name().to_owned()),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn names_are_decoded_once_and_not_normalised() {
+        for (path, name) in
+            [("a%2Fb", "a/b"), ("a//b", "a//b"), ("a/../b", "a/../b"), ("a/", "a/"), ("a+b", "a+b"), ("%2541", "%41")]
+        {
+            assert_eq!(name_in(path).unwrap(), name);
+        }
+        for bad in ["", "%00", "%ff", "%zz", "a%"] {
+            assert_eq!(name_in(bad), Err(Code::InvalidKey), "{bad}");
+        }
+        assert!(resource("/a%2Fb/buckets").is_err());
+    }
+
+    proptest! {
+        #[test]
+        fn any_name_survives_encoding(name in "[^\0]{1,100}") {
+            let encoded = percent_encoding::utf8_percent_encode(&name, percent_encoding::NON_ALPHANUMERIC).to_string();
+            prop_assert_eq!(name_in(&encoded), Ok(name.clone()));
+            prop_assert_eq!(listing_query("a".into(), None, &format!("marker={encoded}&limit=")).unwrap().marker, name);
+        }
+    }
+}

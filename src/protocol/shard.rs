@@ -1,0 +1,248 @@
+//! What control and shards say to a shard, apart from batches and listings.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{
+    batch::Addressee,
+    fence::{Fence, Order},
+    object::Row,
+    wire::wire_struct,
+};
+use crate::placement::{Point, PointRange, RingVersion};
+
+/// Who a database is, and which ring it belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub database_id: String,
+    /// The ring that it is in, or was last in.
+    pub member: Option<Membership>,
+    /// Rises with each change of fence or membership, so a restore shows as a fall.
+    pub serial: u64,
+    pub quarantined: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Membership {
+    pub ring: String,
+    #[serde(flatten)]
+    pub address: Addressee,
+    /// The ring version that ordered this.
+    pub version: RingVersion,
+    pub keep_replaced: bool,
+    pub left: bool,
+    /// Between `Accept` and `Resume`.
+    #[serde(default)]
+    pub recovering: bool,
+}
+
+impl Identity {
+    pub fn current(&self) -> Option<&Membership> {
+        self.member.as_ref().filter(|member| !member.left)
+    }
+}
+
+/// What control knows of a database. One that is behind it has been restored.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Expected {
+    pub database_id: String,
+    pub serial: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Inspect {
+    pub expected: Option<Expected>,
+    /// A ring version to remember, which later gives away a restored control database.
+    pub witness: Option<(String, RingVersion)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Inspection {
+    pub protocol: u32,
+    pub identity: Identity,
+    pub fence: Fence,
+    pub witnessed: RingVersion,
+    /// Settings of PostgreSQL that put commits at risk.
+    pub warnings: Vec<String>,
+}
+
+impl Inspection {
+    pub fn newest_version(&self) -> RingVersion {
+        let joined = self.identity.member.as_ref().map(|member| member.version).unwrap_or_default();
+        self.fence.newest_version().max(self.witnessed).max(joined)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Directive {
+    pub to: Addressee,
+    pub expected: Expected,
+    pub version: RingVersion,
+    pub change: Change,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Change {
+    Join {
+        ring: String,
+        keep_replaced: bool,
+    },
+    Fence(Vec<Order>),
+    /// Recovery: accepts a database that is behind, and keeps it from serving until `Resume`.
+    Accept {
+        ring: String,
+        keep_replaced: bool,
+    },
+    Resume,
+    Leave,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Confirmed {
+    pub serial: u64,
+}
+
+/// Asks the target of a move to do a bounded piece of the work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Step {
+    pub to: Addressee,
+    pub source: Addressee,
+    pub source_urls: Vec<String>,
+    pub range: PointRange,
+    pub copy: RingVersion,
+    pub max_rows: u32,
+    pub goal: Goal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Goal {
+    /// Whatever is next: clear, copy, compare or catch up.
+    Advance,
+    /// Compare again from this point, writing nothing.
+    Recompare(Point),
+    /// Check that both sides are still, and that every change was taken and compared.
+    Confirm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::EnumString, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Stage {
+    Clear,
+    Copy,
+    Compare,
+    CatchUp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stepped {
+    /// What this step did.
+    pub stage: Stage,
+    /// Rows handled, or in a catch-up, changes.
+    pub rows: u32,
+    /// Where the stage goes on. `None` once it has covered the range.
+    pub next: Option<Point>,
+    /// Where source and target were found to differ.
+    pub mismatch: Option<PointRange>,
+}
+
+/// Asks for the first rows of a range, in order of point.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Pull {
+    pub to: Addressee,
+    pub range: PointRange,
+    pub max_rows: u32,
+    /// The copy that this serves. Without one the range must be readable.
+    pub copy: Option<RingVersion>,
+    /// The source must be refusing writes.
+    pub frozen: bool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Chunk {
+    pub rows: Vec<Row>,
+    /// The first point that this chunk does not cover.
+    pub next: Option<Point>,
+}
+wire_struct!(Chunk { rows, next });
+
+/// The digest of the first rows of a range, leaving out the points with changes still to be taken.
+#[derive(Debug)]
+pub(crate) struct Summary {
+    pub rows: u32,
+    pub digest: u128,
+    pub pending: Vec<Point>,
+    pub next: Option<Point>,
+}
+wire_struct!(Summary { rows, digest, pending, next });
+
+/// Logged changes, each an id and a point, and all the rows now at their points.
+#[derive(Debug, Default)]
+pub(crate) struct Changes {
+    pub ids: Vec<i64>,
+    pub points: Vec<Point>,
+    pub rows: Vec<Row>,
+    pub more: bool,
+}
+wire_struct!(Changes { ids, points, rows, more });
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Taken {
+    pub pull: Pull,
+    pub points: Vec<Point>,
+    pub ids: Vec<i64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Audited {
+    pub rows: u32,
+    pub faults: Vec<String>,
+    pub next: Option<Point>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Measure {
+    pub to: Addressee,
+    /// How many of the table's pages to read.
+    pub pages: u32,
+}
+
+/// A sample of a shard's rows: each stands for `weight` rows like it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Sample {
+    pub weight: f64,
+    /// Point and bytes.
+    pub rows: Vec<(u64, u32)>,
+}
+
+/// A document that was overwritten or deleted.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Replaced {
+    /// What to acknowledge.
+    pub id: String,
+    pub account: String,
+    pub bucket: String,
+    pub name: String,
+    pub etag: String,
+    pub at: Timestamp,
+    /// The old document, exactly as it was stored.
+    pub doc_text: String,
+    /// The document that took its place, or null after a delete.
+    pub replaced_by_text: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ReplacedQuery {
+    pub to: Addressee,
+    pub after: Option<String>,
+    pub limit: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ReplacedAck {
+    pub to: Addressee,
+    pub ids: Vec<String>,
+}

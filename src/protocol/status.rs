@@ -1,0 +1,84 @@
+//! What a process says of itself at `/status`.
+
+use std::sync::LazyLock;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::placement::RingVersion;
+
+static START_TIME: LazyLock<Timestamp> = LazyLock::new(Timestamp::now);
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Status {
+    /// `control`, `shard` or `proxy`.
+    pub role: String,
+    /// The release.
+    pub version: String,
+    /// Processes work together while theirs differ by one at most.
+    pub protocol: u32,
+    pub id: String,
+    pub pid: u32,
+    pub start_time: Timestamp,
+}
+
+impl Status {
+    pub fn of(role: &str, id: &str) -> Self {
+        Self {
+            role: role.into(),
+            version: super::RELEASE.into(),
+            protocol: super::PROTOCOL,
+            id: id.into(),
+            pid: std::process::id(),
+            start_time: *START_TIME,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RingSource {
+    Control,
+    Cache,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct ProxyStatus {
+    #[serde(flatten)]
+    pub process: Status,
+    pub ring: String,
+    pub ring_id: Option<String>,
+    /// 0 until it has a ring.
+    pub ring_version: RingVersion,
+    pub ring_updated_at: Option<Timestamp>,
+    /// No request routed under an older version is still out.
+    pub drained_version: RingVersion,
+    pub ring_source: Option<RingSource>,
+    pub last_poll_at: Option<Timestamp>,
+    pub last_poll_error: Option<String>,
+    pub held_writes: u64,
+    pub pnodes: Vec<StatusPnode>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct StatusPnode {
+    pub name: String,
+    pub url: super::topology::Urls,
+}
+
+/// Makes `/status` wait up to a second for a version, and leave out the pnodes.
+#[derive(Clone, Copy, Debug, Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(crate) struct StatusWait {
+    /// Wait until `ring_version` is this.
+    pub wait_version: Option<u64>,
+    /// Wait until `drained_version` is this.
+    pub wait_drained: Option<u64>,
+}
+
+/// Recent requests to a proxy: a point, and the rate that it stands for.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    pub samples: Vec<(u64, f32)>,
+}

@@ -1,0 +1,127 @@
+//! Runs together whatever arrived while the last batch ran. An idle batcher adds no wait, and an
+//! item that has joined a batch runs on if its caller leaves.
+
+use std::{collections::VecDeque, sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::protocol::batch::{Outcome, Refusal};
+
+const BATCH_ITEMS: usize = 512;
+const BATCH_BYTES: usize = 4 << 20;
+const QUEUE_ITEMS: usize = 8192;
+const QUEUE_BYTES: usize = 32 << 20;
+
+pub(crate) trait Runner: Send + Sync + 'static {
+    type Item: Send + 'static;
+
+    fn bytes(item: &Self::Item) -> usize;
+
+    /// Gives one outcome for each item, in order.
+    fn run(&self, items: Vec<Self::Item>) -> impl Future<Output = Vec<Outcome>> + Send;
+}
+
+struct Waiting<T> {
+    item: T,
+    /// Past this it is refused rather than started.
+    deadline: Instant,
+    reply: oneshot::Sender<Outcome>,
+}
+
+struct Queue<T> {
+    waiting: VecDeque<Waiting<T>>,
+    bytes: usize,
+    lanes: usize,
+    /// A lane has been started and has not yet taken its first batch.
+    starting: bool,
+}
+
+pub(crate) struct Batcher<R: Runner> {
+    runner: R,
+    max_lanes: usize,
+    queue: Mutex<Queue<R::Item>>,
+}
+
+impl<R: Runner> Batcher<R> {
+    pub fn new(runner: R, max_lanes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            runner,
+            max_lanes,
+            queue: Mutex::new(Queue { waiting: VecDeque::new(), bytes: 0, lanes: 0, starting: false }),
+        })
+    }
+
+    pub fn submit(self: &Arc<Self>, item: R::Item, deadline: Instant) -> Ticket {
+        let mut queue = self.queue.lock();
+        let ticket = queue.push::<R>(item, deadline);
+        self.start_lane(&mut queue);
+        ticket
+    }
+
+    pub fn submit_all(self: &Arc<Self>, items: impl IntoIterator<Item = R::Item>, deadline: Instant) -> Vec<Ticket> {
+        let mut queue = self.queue.lock();
+        let tickets = items.into_iter().map(|item| queue.push::<R>(item, deadline)).collect();
+        self.start_lane(&mut queue);
+        tickets
+    }
+
+    fn start_lane(self: &Arc<Self>, queue: &mut Queue<R::Item>) {
+        if queue.lanes < self.max_lanes && !queue.starting {
+            (queue.lanes, queue.starting) = (queue.lanes + 1, true);
+            tokio::spawn(Arc::clone(self).lane());
+        }
+    }
+
+    async fn lane(self: Arc<Self>) {
+        while let Some((items, replies)) = self.take() {
+            for (outcome, reply) in self.runner.run(items).await.into_iter().zip(replies) {
+                _ = reply.send(outcome);
+            }
+        }
+    }
+
+    fn take(&self) -> Option<(Vec<R::Item>, Vec<oneshot::Sender<Outcome>>)> {
+        let (mut queue, now) = (self.queue.lock(), Instant::now());
+        queue.starting = false;
+        let room = queue.waiting.len().min(BATCH_ITEMS);
+        let (mut items, mut replies, mut bytes) = (Vec::with_capacity(room), Vec::with_capacity(room), 0);
+        while items.len() < BATCH_ITEMS && bytes < BATCH_BYTES {
+            let Some(Waiting { item, deadline, reply }) = queue.waiting.pop_front() else { break };
+            queue.bytes -= R::bytes(&item);
+            if deadline < now {
+                _ = reply.send(Outcome::unavailable("it is not keeping up with its requests"));
+                continue;
+            }
+            bytes += R::bytes(&item);
+            items.push(item);
+            replies.push(reply);
+        }
+        if items.is_empty() {
+            queue.lanes -= 1;
+            return None;
+        }
+        Some((items, replies))
+    }
+}
+
+impl<T> Queue<T> {
+    fn push<R: Runner<Item = T>>(&mut self, item: T, deadline: Instant) -> Ticket {
+        let (reply, outcome) = oneshot::channel();
+        if self.waiting.len() >= QUEUE_ITEMS || self.bytes >= QUEUE_BYTES {
+            _ = reply.send(Outcome::Refused(Refusal::Overloaded));
+        } else {
+            self.bytes += R::bytes(&item);
+            self.waiting.push_back(Waiting { item, deadline, reply });
+        }
+        Ticket(outcome)
+    }
+}
+
+pub(crate) struct Ticket(oneshot::Receiver<Outcome>);
+
+impl Ticket {
+    pub async fn outcome(self) -> Outcome {
+        self.0.await.unwrap_or_else(|_| Outcome::Unknown("its batch was lost".into()))
+    }
+}

@@ -1,0 +1,228 @@
+//! Calls a service that has several addresses. `Code::Unavailable` means that nothing was applied.
+//! After `Code::OutcomeUnknown` or `Code::Timeout`, anything may have been.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::select_ok;
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full, Limited};
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{credentials::Credentials, pool::Pool};
+use crate::protocol::{ApiError, Code, error::to_json, explain};
+
+const MAX_ANSWER_BYTES: usize = 1 << 30;
+const MAX_KNOWN_SERVICES: usize = 1 << 15;
+
+#[derive(Clone)]
+pub(crate) struct Call {
+    method: Method,
+    path: String,
+    headers: HeaderMap,
+    body: Bytes,
+    timeout: Duration,
+    repeatable: bool,
+    with_token: bool,
+}
+
+impl Call {
+    pub fn new(method: Method, path: impl Into<String>) -> Self {
+        let repeatable = method == Method::GET;
+        Self {
+            method,
+            path: path.into(),
+            headers: HeaderMap::new(),
+            body: Bytes::new(),
+            timeout: Duration::from_secs(30),
+            repeatable,
+            with_token: true,
+        }
+    }
+
+    pub fn get(path: impl Into<String>) -> Self {
+        Self::new(Method::GET, path)
+    }
+
+    pub fn post(path: impl Into<String>) -> Self {
+        Self::new(Method::POST, path)
+    }
+
+    pub fn body(self, body: Bytes) -> Self {
+        Self { body, ..self }
+    }
+
+    pub fn json(self, document: &impl Serialize) -> Self {
+        self.body(to_json(document)).header(header::CONTENT_TYPE, "application/json")
+    }
+
+    pub fn header(mut self, name: header::HeaderName, value: &str) -> Self {
+        self.headers.extend(HeaderValue::from_str(value).ok().map(|value| (name, value)));
+        self
+    }
+
+    /// Adds a query parameter, if it has a value.
+    pub fn query(mut self, name: &str, value: Option<impl ToString>) -> Self {
+        if let Some(value) = value {
+            self.path.push(if self.path.contains('?') { '&' } else { '?' });
+            self.path +=
+                &form_urlencoded::Serializer::new(String::new()).append_pair(name, &value.to_string()).finish();
+        }
+        self
+    }
+
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// It may be sent to the next address even if it reached this one.
+    pub fn repeatable(self) -> Self {
+        Self { repeatable: true, ..self }
+    }
+
+    /// For servers that are not ours.
+    pub fn without_token(self) -> Self {
+        Self { with_token: false, ..self }
+    }
+}
+
+pub(crate) struct Endpoints {
+    pools: Vec<Pool<Full<Bytes>>>,
+    preferred: AtomicUsize,
+    credentials: Arc<Credentials>,
+}
+
+impl Endpoints {
+    pub fn new(urls: &[String], credentials: &Arc<Credentials>) -> Self {
+        let pools = urls.iter().map(|url| Pool::new(url, Arc::clone(credentials))).collect();
+        Self { pools, preferred: AtomicUsize::new(0), credentials: Arc::clone(credentials) }
+    }
+
+    /// Prefers whichever address is ready first, so that one that hangs costs no time.
+    pub async fn prefer_ready(&self) {
+        if self.pools.len() < 2 {
+            return;
+        }
+        let call = &Call::get("/ready").timeout(Duration::from_secs(2));
+        let probes = self
+            .pools
+            .iter()
+            .enumerate()
+            .map(|(at, pool)| Box::pin(async move { self.attempt(pool, call).await.map(|_| at) }));
+        if let Ok((at, _)) = select_ok(probes).await {
+            self.preferred.store(at, Relaxed);
+        }
+    }
+
+    /// Any status but 2xx is an error.
+    pub async fn send(&self, call: &Call) -> Result<Response<Bytes>, ApiError> {
+        let first = self.preferred.load(Relaxed);
+        let mut failure = Code::Unavailable.because("there is no address to try");
+        for at in (0..self.pools.len()).map(|offset| (first + offset) % self.pools.len()) {
+            failure = match self.attempt(&self.pools[at], call).await {
+                Err(error) if matches!(error.code, Code::Unavailable | Code::OutcomeUnknown | Code::Timeout) => error,
+                answered => return answered,
+            };
+            _ = self.preferred.compare_exchange(at, (at + 1) % self.pools.len(), Relaxed, Relaxed);
+            if failure.code != Code::Unavailable && !call.repeatable {
+                break;
+            }
+        }
+        Err(failure)
+    }
+
+    pub async fn fetch<T: DeserializeOwned>(&self, call: &Call) -> Result<T, ApiError> {
+        let response = self.send(call).await?;
+        serde_json::from_slice(response.body()).map_err(|error| {
+            Code::Other.because(format!("the answer to {} is not what ringway gives: {error}", call.path))
+        })
+    }
+
+    /// One attempt at the first address, whatever the status of its answer.
+    pub async fn send_raw(&self, call: &Call) -> Result<Response<Bytes>, ApiError> {
+        self.exchange(&self.pools[0], call).await
+    }
+
+    async fn attempt(&self, pool: &Pool<Full<Bytes>>, call: &Call) -> Result<Response<Bytes>, ApiError> {
+        let response = self.exchange(pool, call).await?;
+        if response.status().is_success() {
+            return Ok(response);
+        }
+        Err(serde_json::from_slice(response.body()).unwrap_or_else(|_| foreign_error(&pool.origin.url, &response)))
+    }
+
+    async fn exchange(&self, pool: &Pool<Full<Bytes>>, call: &Call) -> Result<Response<Bytes>, ApiError> {
+        let url = &pool.origin.url;
+        let mut request = Request::new(Full::new(call.body.clone()));
+        *request.method_mut() = call.method.clone();
+        *request.uri_mut() =
+            call.path.parse().map_err(|_| Code::BadRequest.because(format!("{:?} is not a path", call.path)))?;
+        *request.headers_mut() = call.headers.clone();
+        request.headers_mut().insert(header::HOST, pool.origin.authority.clone());
+        request.headers_mut().extend(
+            self.credentials.bearer().filter(|_| call.with_token).map(|bearer| (header::AUTHORIZATION, bearer)),
+        );
+
+        let mut sender = pool.connection().await.map_err(|why| Code::Unavailable.because(why))?;
+        let broken = |error: &dyn std::error::Error| {
+            Code::OutcomeUnknown.because(format!("{url} did not finish its answer: {}", explain(error)))
+        };
+        let exchange = async {
+            let response = sender.try_send_request(request).await.map_err(|failure| match failure.message() {
+                Some(_) => Code::Unavailable.because(format!("{url} closed the connection")),
+                None => broken(failure.error()),
+            })?;
+            let (head, body) = response.into_parts();
+            let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| broken(&*error))?;
+            Ok::<_, ApiError>(Response::from_parts(head, body.to_bytes()))
+        };
+        let late = |_| {
+            Code::Timeout.because(format!("{url} did not answer within {}", humantime::format_duration(call.timeout)))
+        };
+        let response = tokio::time::timeout(call.timeout, exchange).await.map_err(late)??;
+        pool.put_back(sender);
+        Ok(response)
+    }
+}
+
+/// An error from something that is not ringway, such as a load balancer.
+fn foreign_error(url: &str, response: &Response<Bytes>) -> ApiError {
+    let code = match response.status() {
+        StatusCode::SERVICE_UNAVAILABLE => Code::Unavailable,
+        StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => Code::OutcomeUnknown,
+        _ => Code::Other,
+    };
+    let start = String::from_utf8_lossy(&response.body()[..response.body().len().min(200)]);
+    code.because(format!("{url} answered {}: {:?}", response.status(), start.trim()))
+}
+
+/// Shares connections between callers of the same service.
+pub(crate) struct Directory {
+    pub credentials: Arc<Credentials>,
+    known: Mutex<HashMap<Vec<String>, Arc<Endpoints>>>,
+}
+
+impl Directory {
+    pub fn new(credentials: Arc<Credentials>) -> Self {
+        Self { credentials, known: Mutex::default() }
+    }
+
+    pub fn at(&self, urls: &[String]) -> Arc<Endpoints> {
+        let mut known = self.known.lock();
+        if let Some(endpoints) = known.get(urls) {
+            return Arc::clone(endpoints);
+        }
+        if known.len() >= MAX_KNOWN_SERVICES {
+            known.clear();
+        }
+        Arc::clone(known.entry(urls.to_vec()).or_insert(Arc::new(Endpoints::new(urls, &self.credentials))))
+    }
+}

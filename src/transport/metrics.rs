@@ -1,0 +1,46 @@
+//! Declares metrics in the process's one registry. Labels come from closed sets, or name a ring or
+//! a pnode: never a key.
+
+use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, TextEncoder, core::Collector};
+
+pub(crate) const SECONDS: &[f64] = &[0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
+pub(crate) const COUNTS: &[f64] = &[1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
+
+fn registered<C: Collector + Clone + 'static>(metric: prometheus::Result<C>) -> C {
+    let metric = metric.expect("metric names are constants");
+    prometheus::register(Box::new(metric.clone())).expect("each metric is declared once");
+    metric
+}
+
+pub(crate) fn counter(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+    registered(IntCounterVec::new(Opts::new(name, help), labels))
+}
+
+pub(crate) fn gauge(name: &str, help: &str, labels: &[&str]) -> GaugeVec {
+    registered(GaugeVec::new(Opts::new(name, help), labels))
+}
+
+pub(crate) fn histogram(name: &str, help: &str, labels: &[&str], buckets: &[f64]) -> HistogramVec {
+    registered(HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), labels))
+}
+
+/// Declares statics that register themselves when first used.
+macro_rules! declare {
+    ($($name:ident: $type:ident = $metric:expr;)*) => {
+        $(pub(super) static $name: std::sync::LazyLock<prometheus::$type> = std::sync::LazyLock::new(|| $metric);)*
+    };
+}
+pub(crate) use declare;
+
+pub(crate) const NO_LABELS: &[&str] = &[];
+
+declare! {
+    BUILD: GaugeVec = gauge("ringway_build_info", "The role and release of this process.", &["role", "version"]);
+    API_REQUESTS: IntCounterVec = counter("ringway_api_requests_total", "Requests outside the data path.", &["route", "status"]);
+}
+
+pub(crate) fn render(role: &str) -> ([(http::HeaderName, &'static str); 1], String) {
+    BUILD.with_label_values(&[role, crate::protocol::RELEASE]).set(1.0);
+    let text = TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default();
+    ([(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
+}

@@ -1,0 +1,58 @@
+//! Listening, connecting, and who may do either.
+
+pub(crate) mod batcher;
+pub(crate) mod credentials;
+pub(crate) mod endpoints;
+pub(crate) mod guard;
+#[cfg(feature = "cli")]
+pub(crate) mod metrics;
+pub(crate) mod pool;
+pub(crate) mod server;
+pub(crate) mod shutdown;
+pub(crate) mod stream;
+pub(crate) mod tls;
+#[cfg(feature = "cli")]
+pub(crate) mod web;
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
+
+/// Pauses between attempts, which grow from `first` to `longest` and never run out.
+pub(crate) struct Backoff(backon::ExponentialBackoff);
+
+impl Backoff {
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        Self(ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest).without_max_times().build())
+    }
+
+    pub fn pause(&mut self) -> Duration {
+        self.0.next().unwrap_or_default().mul_f32(0.75 + fastrand::f32() / 4.0)
+    }
+
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.pause()).await;
+    }
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self::new(Duration::from_millis(25), Duration::from_secs(1))
+    }
+}
+
+/// Logs a lasting fault once, not at each attempt.
+#[derive(Default)]
+pub(crate) struct Complaint(Option<String>);
+
+impl Complaint {
+    pub fn note<T, E: std::fmt::Display>(&mut self, doing: &str, result: &Result<T, E>) {
+        let now = result.as_ref().err().map(ToString::to_string);
+        match &now {
+            _ if now == self.0 => {}
+            Some(error) => tracing::warn!("cannot {doing}: {error}"),
+            None => tracing::info!("able to {doing} again"),
+        }
+        self.0 = now;
+    }
+}
