@@ -1,0 +1,174 @@
+//! Gathers the reads and writes of all proxies into statements, and gives each its own outcome.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use itertools::Itertools;
+
+use super::{
+    metrics::{BATCH_SECONDS, BATCH_SIZE},
+    store::Store,
+};
+use crate::{
+    placement::{Key, RingVersion},
+    postgres::{Connection, DbError},
+    protocol::{
+        ApiError, Code,
+        batch::{Addressee, Outcome, Read, Write},
+    },
+    transport::batcher::Runner,
+};
+
+/// A larger document is read on its own, so that no batch of reads can fill the memory.
+const SMALL_DOC_BYTES: i32 = 16 << 10;
+const LARGE_DOCS_A_BATCH: usize = 16;
+/// How long a batch may go on being split after aborts.
+const SPLITTING_TIME: Duration = Duration::from_secs(1);
+const STALE_ATTEMPTS: usize = 4;
+
+pub(super) struct Addressed<T> {
+    pub to: Arc<Addressee>,
+    pub under: Option<RingVersion>,
+    pub item: T,
+}
+
+fn restless() -> ApiError {
+    Code::Unavailable.because("its fence keeps changing")
+}
+
+fn measure(kind: &str, size: usize) -> prometheus::HistogramTimer {
+    BATCH_SIZE.with_label_values(&[kind]).observe(size as f64);
+    BATCH_SECONDS.with_label_values(&[kind]).start_timer()
+}
+
+pub(super) struct Reader(pub Arc<Store>);
+
+impl Reader {
+    async fn read(
+        &self,
+        db: &Connection,
+        reads: &[Addressed<Read>],
+        max_bytes: i32,
+    ) -> Result<Vec<Option<Outcome>>, ApiError> {
+        let keys: Vec<&Key> = reads.iter().map(|read| &read.item.key).collect();
+        let mut authority = self.0.last_seen();
+        for _ in 0..STALE_ATTEMPTS {
+            if let Some(found) = self.0.get(db, &authority, &keys, max_bytes).await? {
+                let judge = |(read, found): (&Addressed<Read>, _)| {
+                    let verdict =
+                        authority.admit(&read.to).and_then(|_| authority.fence.at(read.item.key.point()).admit_read());
+                    verdict.map_or_else(|refusal| Some(Outcome::Refused(refusal)), |()| found)
+                };
+                return Ok(reads.iter().zip(found).map(judge).collect());
+            }
+            authority = self.0.authority(db).await?;
+        }
+        Err(restless())
+    }
+
+    async fn read_all(&self, reads: &[Addressed<Read>]) -> Result<Vec<Outcome>, ApiError> {
+        let db = self.0.database.connect().await?;
+        let mut outcomes = self.read(&db, reads, SMALL_DOC_BYTES).await?;
+        for at in outcomes.iter().positions(Option::is_none).take(LARGE_DOCS_A_BATCH).collect_vec() {
+            outcomes[at] = self.read(&db, &reads[at..=at], i32::MAX).await?.pop().flatten();
+        }
+        Ok(outcomes
+            .into_iter()
+            .map(|outcome| outcome.unwrap_or_else(|| Outcome::unavailable("it is busy with large documents")))
+            .collect())
+    }
+}
+
+impl Runner for Reader {
+    type Item = Addressed<Read>;
+
+    fn bytes(read: &Self::Item) -> usize {
+        read.item.key.joined().len()
+    }
+
+    async fn run(&self, reads: Vec<Self::Item>) -> Vec<Outcome> {
+        let _timer = measure("read", reads.len());
+        self.read_all(&reads).await.unwrap_or_else(|error| vec![Outcome::unavailable(error); reads.len()])
+    }
+}
+
+pub(super) struct Writer(pub Arc<Store>);
+
+enum Failure {
+    NotStarted(ApiError),
+    Statement(DbError),
+}
+
+impl Writer {
+    /// One transaction.
+    async fn write(&self, writes: &[&Addressed<Write>]) -> Result<Vec<Outcome>, Failure> {
+        let db = self.0.database.connect().await.map_err(|error| Failure::NotStarted(error.into()))?;
+        let mut authority = self.0.last_seen();
+        for _ in 0..STALE_ATTEMPTS {
+            let judge = |write: &&Addressed<Write>| {
+                authority
+                    .admit(&write.to)
+                    .and_then(|_| authority.fence.at(write.item.key.point()).admit_write(write.under))
+            };
+            let verdicts = writes.iter().map(judge).collect_vec();
+            let admitted = writes
+                .iter()
+                .zip(&verdicts)
+                .filter(|(_, verdict)| verdict.is_ok())
+                .map(|(write, _)| &write.item)
+                .collect_vec();
+            // Even a batch of refusals goes to the database, which may know of a newer fence.
+            if let Some(applied) = self.0.put(&db, &authority, &admitted).await.map_err(Failure::Statement)? {
+                let mut applied = applied.into_iter();
+                return Ok(verdicts
+                    .into_iter()
+                    .filter_map(|verdict| {
+                        verdict.map_or_else(|refusal| Some(Outcome::Refused(refusal)), |()| applied.next())
+                    })
+                    .collect());
+            }
+            authority = self.0.authority(&db).await.map_err(Failure::NotStarted)?;
+        }
+        Err(Failure::NotStarted(restless()))
+    }
+}
+
+impl Runner for Writer {
+    type Item = Addressed<Write>;
+
+    fn bytes(write: &Self::Item) -> usize {
+        write.item.bytes()
+    }
+
+    async fn run(&self, writes: Vec<Self::Item>) -> Vec<Outcome> {
+        let (_timer, started) = (measure("write", writes.len()), Instant::now());
+        // The sort is stable, so writes to one key keep their order.
+        let (positions, sorted): (Vec<_>, Vec<_>) =
+            writes.iter().enumerate().sorted_by_key(|(_, write)| &write.item.key).unzip();
+        let mut outcomes = Vec::with_capacity(writes.len());
+        let mut parts = vec![&sorted[..]];
+        while let Some(part) = parts.pop() {
+            let failed = match self.write(part).await {
+                Ok(written) => {
+                    outcomes.extend(written);
+                    continue;
+                }
+                Err(Failure::NotStarted(error)) => Outcome::unavailable(error),
+                Err(Failure::Statement(error)) if !error.aborted => Outcome::Unknown(error.to_string()),
+                // One locked or rejected row must not fail its neighbours.
+                Err(Failure::Statement(error))
+                    if part.len() > 1 && started.elapsed() < SPLITTING_TIME && error.may_be_one_row() =>
+                {
+                    let (low, high) = part.split_at(part.len() / 2);
+                    parts.extend([high, low]);
+                    continue;
+                }
+                Err(Failure::Statement(error)) => Outcome::unavailable(error),
+            };
+            outcomes.extend(std::iter::repeat_n(failed, part.len()));
+        }
+        positions.into_iter().zip(outcomes).sorted_unstable_by_key(|(at, _)| *at).map(|(_, outcome)| outcome).collect()
+    }
+}

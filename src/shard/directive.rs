@@ -1,0 +1,99 @@
+//! What a directive from control makes of a database's identity and fence. This is pure.
+
+use jiff::Timestamp;
+
+use super::store::Authority;
+use crate::protocol::{
+    ApiError, Code,
+    fence::{Fence, Hold},
+    shard::{Change, Directive, Expected, Identity, Membership},
+};
+
+/// Whether control has confirmed a change that this very database no longer has.
+pub(super) fn is_behind(identity: &Identity, expected: &Expected) -> bool {
+    identity.database_id == expected.database_id && identity.serial < expected.serial
+}
+
+pub(super) fn obey(
+    old: &Authority,
+    has_replaced: bool,
+    directive: &Directive,
+    now: Timestamp,
+) -> Result<Authority, ApiError> {
+    let Directive { to, expected, version, change } = directive;
+    if old.identity.database_id != expected.database_id {
+        return Err(
+            Code::ForeignIdentity.because("its address leads to another database than the one that joined the ring")
+        );
+    }
+    let last = old.identity.member.as_ref();
+    let same_ring = last.filter(|member| member.address.ring_id == to.ring_id);
+    let own = old.identity.current().filter(|member| member.address == *to);
+    if let Some(other) = old.identity.current().filter(|_| own.is_none()) {
+        return Err(Code::ForeignIdentity.because(format!(
+            "its database is pnode {} of ring {} ({})",
+            other.address.pnode, other.ring, other.address.ring_id
+        )));
+    }
+    let stale =
+        || Code::StaleCommand.because(format!("a ring version later than {version} has changed its membership"));
+    let overtaken = same_ring.is_some_and(|member| member.version > *version);
+    let recovering = matches!(change, Change::Accept { .. }) || own.is_some_and(|member| member.recovering);
+    if (old.identity.quarantined || is_behind(&old.identity, expected)) && !recovering {
+        return Err(Code::ShardRestored.because("its database was restored from a backup"));
+    }
+
+    let mut new = old.clone();
+    let member = |ring: &str, keep_replaced, left| {
+        Some(Membership {
+            ring: ring.into(),
+            address: to.clone(),
+            version: *version,
+            keep_replaced,
+            left,
+            recovering: false,
+        })
+    };
+    match change {
+        Change::Join { .. } | Change::Accept { .. } | Change::Resume | Change::Leave if overtaken => {
+            return Err(stale());
+        }
+        Change::Join { ring, keep_replaced } | Change::Accept { ring, keep_replaced } => {
+            let repeated = same_ring.is_some_and(|member| member.version == *version);
+            if repeated {
+                return own.map(|_| new).ok_or_else(stale);
+            }
+            if same_ring.is_none() {
+                if old.fence.intervals().iter().any(|interval| interval.standing.hold != Hold::Absent) {
+                    return Err(Code::ForeignIdentity.because("its database still holds rows of another ring"));
+                }
+                new.fence = Fence::default();
+            }
+            new.identity.member = member(ring, *keep_replaced, false).map(|member| Membership { recovering, ..member });
+            new.identity.quarantined |= matches!(change, Change::Accept { .. }) && is_behind(&old.identity, expected);
+        }
+        Change::Leave if own.is_none() && same_ring.is_some() => {}
+        _ if own.is_none() => return Err(Code::ForeignIdentity.because("its database has not joined the ring")),
+        Change::Fence(orders) => new.fence = old.fence.apply(*version, orders, now)?,
+        Change::Resume => {
+            new.identity.member.iter_mut().for_each(|member| member.recovering = false);
+            new.identity.quarantined &= !recovering;
+        }
+        Change::Leave => {
+            if old.fence.intervals().iter().any(|interval| !matches!(interval.standing.hold, Hold::Absent | Hold::Kept))
+            {
+                return Err(Code::Unavailable.because("it is still purging its rows"));
+            }
+            if has_replaced {
+                return Err(
+                    Code::Unavailable.because("its queue of replaced documents is not empty; read and acknowledge it")
+                );
+            }
+            new.identity.member = member(own.map_or("", |member| &member.ring), false, true);
+        }
+    }
+    if new != *old {
+        new.identity.serial = old.identity.serial.max(expected.serial) + 1;
+    }
+    Ok(new)
+}

@@ -1,0 +1,94 @@
+//! The store in front of one PostgreSQL database. All of its state is in that database, so any
+//! number of these may serve it, and any may be killed.
+
+mod api;
+mod batch;
+mod directive;
+mod metrics;
+mod purge;
+mod source;
+mod store;
+mod transfer;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+pub(crate) use store::SCHEMA;
+use tokio::sync::Notify;
+
+use self::{
+    batch::{Reader, Writer},
+    store::Store,
+};
+use crate::{
+    postgres::Database,
+    protocol::{ApiError, Code},
+    transport::{
+        Complaint,
+        batcher::Batcher,
+        endpoints::Directory,
+        web::{self, Site},
+    },
+};
+
+const CHECK_EVERY: Duration = Duration::from_millis(500);
+
+struct Shard {
+    id: String,
+    store: Arc<Store>,
+    reads: Arc<Batcher<Reader>>,
+    writes: Arc<Batcher<Writer>>,
+    directory: Directory,
+    access_log: bool,
+    health: Mutex<Result<(), ApiError>>,
+    /// Hurries the purge.
+    chores: Notify,
+}
+
+pub(crate) async fn run(site: Site, database: Database, pool_size: usize) -> Result<(), String> {
+    let (store, lanes) = (Arc::new(Store::new(database)), (pool_size / 4).max(1));
+    let shard = Arc::new(Shard {
+        id: site.registration.id.clone(),
+        reads: Batcher::new(Reader(Arc::clone(&store)), lanes),
+        writes: Batcher::new(Writer(Arc::clone(&store)), lanes),
+        store,
+        directory: Directory::new(Arc::clone(&site.server.credentials)),
+        access_log: site.access_log,
+        health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
+        chores: Notify::new(),
+    });
+    let router = site.guard(api::router(Arc::clone(&shard)), api::access);
+    let background = async {
+        shard.store.database.migrate_when_up().await?;
+        tokio::select! { failed = watch_database(&shard) => failed, never = do_chores(&shard) => match never {} }
+    };
+    tokio::select! {
+        () = web::serve(site.server, site.listener, router) => Ok(()),
+        failed = background => failed,
+    }
+}
+
+async fn watch_database(shard: &Shard) -> Result<(), String> {
+    let (store, mut complaint) = (&shard.store, Complaint::default());
+    loop {
+        let health = async {
+            let db = store.database.connect().await?;
+            store.authority(&db).await.map(drop)
+        };
+        let health: Result<(), ApiError> = health.await;
+        complaint.note("use the database", &health);
+        *shard.health.lock() = health.clone();
+        if health.is_err() {
+            store.database.migrate_if_wiped().await?;
+        }
+        tokio::time::sleep(CHECK_EVERY).await;
+    }
+}
+
+async fn do_chores(shard: &Shard) -> Infallible {
+    let mut complaint = Complaint::default();
+    loop {
+        complaint.note("purge", &purge::tidy_up(&shard.store).await);
+        _ = tokio::time::timeout(2 * CHECK_EVERY, shard.chores.notified()).await;
+    }
+}

@@ -1,0 +1,78 @@
+//! Deletes, in small batches, the rows of ranges that have left. A batch commits only if its range
+//! is still under the same purge, so it never touches a row of a range that has come back.
+
+use std::time::Instant;
+
+use jiff::Timestamp;
+
+use super::{
+    metrics::{PURGED_ROWS, PURGING},
+    store::{Authority, Store, changes, rows, transfers},
+};
+use crate::{
+    placement::PointRange,
+    protocol::{
+        ApiError,
+        fence::{Hold, Interval},
+    },
+    sabotage::failpoint,
+    transport::metrics::NO_LABELS,
+};
+
+const BATCH_ROWS: u32 = 1000;
+
+pub(super) async fn tidy_up(store: &Store) -> Result<(), ApiError> {
+    let authority = store.authority(&store.database.connect().await?).await?;
+    if !authority.may_purge() {
+        return Ok(());
+    }
+    if authority.fence.tidied(None, Timestamp::now()) != authority.fence {
+        retire(store, None).await?;
+    }
+    let purging: Vec<_> = store
+        .last_seen()
+        .fence
+        .intervals()
+        .iter()
+        .copied()
+        .filter(|interval| interval.standing.hold == Hold::Purging)
+        .collect();
+    PURGING.with_label_values(NO_LABELS).set(purging.len() as f64);
+    for interval in purging {
+        purge(store, interval).await?;
+    }
+    let db = store.database.connect().await?;
+    while changes::sweep(&db).await? > 0 {}
+    transfers::sweep(&db).await?;
+    Ok(())
+}
+
+async fn retire(store: &Store, emptied: Option<Interval>) -> Result<(), ApiError> {
+    let tidied = |old: &Authority, _| {
+        let mut new = old.clone();
+        new.fence = old.fence.tidied(emptied, Timestamp::now());
+        Ok(new)
+    };
+    store.change(tidied).await.map(drop)
+}
+
+async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
+    let mut left = interval.range;
+    loop {
+        failpoint("purge").await;
+        let started = Instant::now();
+        let transaction = store.database.begin().await?;
+        let (count, next) = rows::delete_some(&transaction, left, BATCH_ROWS).await?;
+        let authority = store.pin(&transaction).await?;
+        if !authority.may_purge() || authority.fence.within(interval.range).any(|now| now.standing != interval.standing)
+        {
+            return Ok(());
+        }
+        transaction.commit().await?;
+        PURGED_ROWS.with_label_values(NO_LABELS).inc_by(count.into());
+        let Some(start) = next else { return retire(store, Some(interval)).await };
+        left = PointRange { start, ..left };
+        // Clients get most of the database's time.
+        tokio::time::sleep(started.elapsed() * 3).await;
+    }
+}

@@ -1,0 +1,106 @@
+//! Gives out rows by point: to the target of a move, to a dump, and to an audit. Each answer comes
+//! from one snapshot, in which the fence was checked.
+
+use itertools::Itertools;
+
+use super::store::{
+    Store, changes,
+    rows::{self, Digest},
+};
+use crate::{
+    placement::{Point, PointRange},
+    postgres::Connection,
+    protocol::{
+        ApiError, Code,
+        batch::Refusal,
+        fence::Hold,
+        shard::{Audited, Changes, Chunk, Pull, Summary, Taken},
+    },
+};
+
+const FAULTS_A_CHUNK: usize = 10;
+
+async fn check(store: &Store, db: &Connection, pull: &Pull) -> Result<(), ApiError> {
+    let authority = store.authority(db).await?;
+    authority.check(&pull.to)?;
+    if let Some(copy) = pull.copy {
+        return authority.fence.admit_copy(
+            pull.range,
+            copy,
+            if pull.frozen { &[Hold::Frozen] } else { &[Hold::Logging, Hold::Frozen] },
+        );
+    }
+    let readable = authority.fence.within(pull.range).try_for_each(|interval| interval.standing.admit_read());
+    readable.map_err(|refusal| {
+        if matches!(refusal, Refusal::Disabled(_)) { Code::VnodeDisabled } else { Code::PnodeUnavailable }
+            .because(refusal.to_string())
+    })
+}
+
+async fn snapshot(store: &Store, pull: &Pull) -> Result<Connection, ApiError> {
+    let snapshot = store.database.snapshot().await?;
+    check(store, &snapshot, pull).await?;
+    Ok(snapshot)
+}
+
+/// The part of `range` before `next`.
+pub(super) fn covered(range: PointRange, next: Option<Point>) -> PointRange {
+    next.and_then(|next| range.before(next)).unwrap_or(range)
+}
+
+pub(super) async fn chunk(store: &Store, pull: &Pull) -> Result<Chunk, ApiError> {
+    let found = rows::in_range(&snapshot(store, pull).await?, pull.range, pull.max_rows).await?;
+    Ok(Chunk { rows: found.valid_rows()?, next: found.next(pull.range) })
+}
+
+pub(super) async fn summary(store: &Store, pull: &Pull) -> Result<Summary, ApiError> {
+    let snapshot = snapshot(store, pull).await?;
+    let found = rows::in_range(&snapshot, pull.range, pull.max_rows).await?;
+    let next = found.next(pull.range);
+    let pending = changes::points(&snapshot, covered(pull.range, next)).await?;
+    let mut digest = Digest::default();
+    found.rows.iter().filter(|row| pending.binary_search(&row.point()).is_err()).for_each(|row| digest.add_stored(row));
+    Ok(Summary { rows: found.rows.len() as u32, digest: digest.sum, pending, next })
+}
+
+pub(super) async fn changes(store: &Store, pull: &Pull) -> Result<Changes, ApiError> {
+    let (snapshot, limit) = (snapshot(store, pull).await?, pull.max_rows.clamp(1, 10_000));
+    let mut entries = changes::first(&snapshot, pull.range, limit).await?;
+    if entries.is_empty() {
+        return Ok(Changes::default());
+    }
+    let found = rows::at_points(&snapshot, &entries.iter().map(|(point, _)| *point).dedup().collect_vec()).await?;
+    let more = entries.len() == limit as usize || found.cut_after.is_some();
+    entries.retain(|(point, _)| found.cut_after.is_none_or(|last| *point <= last));
+    let (points, ids) = entries.into_iter().unzip();
+    Ok(Changes { ids, points, rows: found.valid_rows()?, more })
+}
+
+/// Forgets changes that the target has committed.
+pub(super) async fn forget(store: &Store, taken: &Taken) -> Result<(), ApiError> {
+    let db = store.database.connect().await?;
+    check(store, &db, &taken.pull).await?;
+    Ok(changes::remove(&db, &taken.points, &taken.ids).await?)
+}
+
+pub(super) async fn audit(store: &Store, pull: &Pull) -> Result<Audited, ApiError> {
+    let snapshot = store.database.snapshot().await?;
+    let authority = store.authority(&snapshot).await?;
+    authority.check(&pull.to)?;
+    let found = rows::in_range(&snapshot, pull.range, pull.max_rows).await?;
+    let fault = |row: &rows::Stored| match row.key() {
+        Err(error) => Some(error.message),
+        Ok(key) if key.point() != row.point() => {
+            Some(format!("{key:?} is stored at point {}, and belongs at {}", row.point(), key.point()))
+        }
+        Ok(key) if authority.fence.at(row.point()).hold == Hold::Absent => {
+            Some(format!("{key:?} is left over, in a range that this pnode neither holds nor is purging"))
+        }
+        Ok(_) => None,
+    };
+    Ok(Audited {
+        rows: found.rows.len() as u32,
+        faults: found.rows.iter().filter_map(fault).take(FAULTS_A_CHUNK).collect(),
+        next: found.next(pull.range),
+    })
+}

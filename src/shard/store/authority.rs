@@ -1,0 +1,202 @@
+//! The identity and the fence, as stored. Writers share one advisory lock and a change takes it
+//! alone, so once a change has committed, no write that went by the old fence can.
+
+use std::sync::Arc;
+
+use itertools::{EitherOrBoth, Itertools};
+use tokio_postgres::{Row, types::Json};
+
+use super::Store;
+use crate::{
+    placement::{Point, PointRange, RingVersion},
+    postgres::Connection,
+    protocol::{
+        ApiError, Code,
+        batch::{Addressee, Refusal},
+        fence::{Fence, Interval, Standing},
+        shard::{Identity, Membership},
+    },
+};
+
+/// The same number is in `enter_fence`.
+const FENCE_LOCK: i64 = 8_244_241_983_542_425_857;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(in crate::shard) struct Authority {
+    pub(super) stamp: i64,
+    pub identity: Identity,
+    pub fence: Fence,
+}
+
+impl Authority {
+    pub fn admit(&self, to: &Addressee) -> Result<&Membership, Refusal> {
+        match self.identity.current() {
+            _ if self.identity.quarantined => Err(Refusal::Quarantined),
+            Some(member) if member.address == *to => Ok(member),
+            Some(_) => Err(Refusal::Unavailable("its address leads to another pnode's database".into())),
+            None => Err(Refusal::Unavailable("its database has not joined the ring".into())),
+        }
+    }
+
+    /// A restored database may hold the only copy of something, until an operator says otherwise.
+    pub fn may_purge(&self) -> bool {
+        !self.identity.quarantined || self.identity.current().is_some_and(|member| member.recovering)
+    }
+
+    pub fn check(&self, to: &Addressee) -> Result<&Membership, ApiError> {
+        self.admit(to).map_err(|refusal| {
+            if refusal == Refusal::Quarantined { Code::ShardRestored } else { Code::ForeignIdentity }
+                .because(refusal.to_string())
+        })
+    }
+}
+
+fn interval(row: &Row) -> Result<Interval, ApiError> {
+    let unknown = |_| Code::Internal.because("the fence has a state from a later release; upgrade this shard");
+    let standing = Standing {
+        hold: row.get::<_, &str>("hold").parse().map_err(unknown)?,
+        mode: row.get::<_, &str>("mode").parse().map_err(unknown)?,
+        version: RingVersion::from_bigint(row.get("version")),
+        copy: row.get::<_, Option<i64>>("copy").map(RingVersion::from_bigint),
+        brake_ms: row.get::<_, i32>("brake_ms") as u16,
+        until: row.get("until"),
+    };
+    Ok(Interval { range: PointRange::from_bigints(row.get("first_point"), row.get("last_point")), standing })
+}
+
+impl Store {
+    /// Good for a guess only.
+    pub fn last_seen(&self) -> Arc<Authority> {
+        self.last_seen.load_full()
+    }
+
+    /// As of the connection's next snapshot.
+    pub async fn authority(&self, db: &Connection) -> Result<Arc<Authority>, ApiError> {
+        let seen = self.last_seen();
+        let rows = db
+            .query("SELECT * FROM identity LEFT JOIN fences ON stamp <> $1 ORDER BY first_point", &[&seen.stamp])
+            .await?;
+        let first = rows.first().ok_or_else(|| {
+            Code::Unavailable
+                .because("the database has lost its identity; drop the schema ringway_shard to start it afresh")
+        })?;
+        if first.get::<_, i64>("stamp") == seen.stamp {
+            return Ok(seen);
+        }
+        let member: Option<Json<Membership>> =
+            first.try_get("member").map_err(|error| Code::Internal.because(error.to_string()))?;
+        let identity = Identity {
+            database_id: first.get("database_id"),
+            member: member.map(|member| member.0),
+            serial: first.get::<_, i64>("serial") as u64,
+            quarantined: first.get("quarantined"),
+        };
+        let stored = rows.iter().filter(|row| row.get::<_, Option<i64>>("first_point").is_some());
+        let fence = stored.map(interval).collect::<Result<Vec<_>, _>>()?.try_into()?;
+        let authority = Arc::new(Authority { stamp: first.get("stamp"), identity, fence });
+        self.last_seen.store(Arc::clone(&authority));
+        Ok(authority)
+    }
+
+    /// Holds the fence still until the transaction ends.
+    pub async fn pin(&self, transaction: &Connection) -> Result<Arc<Authority>, ApiError> {
+        transaction.execute("SELECT pg_advisory_xact_lock_shared($1)", &[&FENCE_LOCK]).await?;
+        self.authority(transaction).await
+    }
+
+    /// Stores what `decide` makes of the present authority.
+    pub async fn change(
+        &self,
+        decide: impl FnOnce(&Authority, bool) -> Result<Authority, ApiError>,
+    ) -> Result<Arc<Authority>, ApiError> {
+        let transaction = self.database.begin().await?;
+        transaction
+            .script(&format!("SET LOCAL lock_timeout = '500ms'; SELECT pg_advisory_xact_lock({FENCE_LOCK})"))
+            .await?;
+        let old = self.authority(&transaction).await?;
+        let mut new = decide(&old, super::replaced::any(&transaction).await?)?;
+        if new == *old {
+            return Ok(old);
+        }
+        new.stamp = fastrand::i64(1..);
+        let Identity { member, serial, quarantined, .. } = &new.identity;
+        let sql = "UPDATE identity SET member = $1, serial = $2, quarantined = $3, stamp = $4,
+            witnessed = CASE WHEN member->'ring_id' = $1::jsonb->'ring_id' THEN witnessed ELSE 0 END";
+        transaction.execute(sql, &[&member.as_ref().map(Json), &(*serial as i64), quarantined, &new.stamp]).await?;
+        save_fence(&transaction, &old.fence, &new.fence).await?;
+        transaction.commit().await?;
+        let new = Arc::new(new);
+        self.last_seen.store(Arc::clone(&new));
+        Ok(new)
+    }
+
+    /// Remembers a ring version, and gives the highest that it has been shown.
+    pub async fn witness(
+        &self,
+        db: &Connection,
+        seen: Option<&(String, RingVersion)>,
+    ) -> Result<RingVersion, ApiError> {
+        let highest = RingVersion::from_bigint(db.one("SELECT witnessed FROM identity", &[]).await?.get(0));
+        if let Some((ring_id, version)) = seen.filter(|(_, version)| *version > highest) {
+            db.execute(
+                "UPDATE identity SET witnessed = $2 WHERE member->>'ring_id' = $1 AND witnessed < $2",
+                &[ring_id, &version.to_bigint()],
+            )
+            .await?;
+        }
+        Ok(highest)
+    }
+
+    pub async fn warnings(&self, db: &Connection) -> Result<Vec<String>, ApiError> {
+        let sql = "SELECT current_setting('fsync') = 'off', current_setting('synchronous_commit') = 'off',
+            EXISTS (SELECT FROM pg_stat_replication)
+                AND (current_setting('synchronous_standby_names') = '' OR current_setting('synchronous_commit') = 'local')";
+        let found = db.one(sql, &[]).await?;
+        let warnings = [
+            "fsync is off, so a power cut can lose acknowledged writes",
+            "synchronous_commit is off, so a crash can lose acknowledged writes",
+            "its standbys are asynchronous, so a failover can lose acknowledged writes",
+        ];
+        Ok(warnings
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| found.get(*at))
+            .map(|(_, warning)| warning.to_string())
+            .collect())
+    }
+}
+
+async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Result<(), ApiError> {
+    let (mut gone, mut added) = (vec![], vec![]);
+    for pair in old.intervals().iter().merge_join_by(new.intervals(), |old, new| old.range.start.cmp(&new.range.start))
+    {
+        if !matches!(pair, EitherOrBoth::Both(old, new) if old == new) {
+            let (old, new) = pair.left_and_right();
+            gone.extend(old.map(|old| old.range.start.to_bigint()));
+            added.extend(new);
+        }
+    }
+    macro_rules! column {
+        ($value:expr) => {
+            &added.iter().copied().map::<_, fn(&Interval) -> _>($value).collect_vec()
+        };
+    }
+    transaction.execute("DELETE FROM fences WHERE first_point = ANY($1)", &[&gone]).await?;
+    let sql = "INSERT INTO fences SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::text[], $4::text[], $5::bigint[], $6::bigint[], $7::integer[], $8::timestamptz[])";
+    transaction
+        .execute(
+            sql,
+            &[
+                column!(|it| Point::to_bigint(it.range.start)),
+                column!(|it| Point::to_bigint(it.range.end)),
+                column!(|it| <&str>::from(it.standing.hold)),
+                column!(|it| <&str>::from(it.standing.mode)),
+                column!(|it| it.standing.version.to_bigint()),
+                column!(|it| it.standing.copy.map(RingVersion::to_bigint)),
+                column!(|it| i32::from(it.standing.brake_ms)),
+                column!(|it| it.standing.until),
+            ],
+        )
+        .await?;
+    Ok(())
+}

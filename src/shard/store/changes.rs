@@ -1,0 +1,42 @@
+//! The log of points that were written during a copy.
+
+use crate::{
+    placement::{Point, PointRange},
+    postgres::{Connection, DbError},
+};
+
+/// Entries in order of point, each with its id.
+pub(in crate::shard) async fn first(
+    db: &Connection,
+    range: PointRange,
+    limit: u32,
+) -> Result<Vec<(Point, i64)>, DbError> {
+    let sql = "SELECT point, id FROM changes WHERE point BETWEEN $1 AND $2 ORDER BY point LIMIT $3";
+    let rows = db.query(sql, &[&range.start.to_bigint(), &range.end.to_bigint(), &i64::from(limit)]).await?;
+    Ok(rows.iter().map(|row| (Point::from_bigint(row.get(0)), row.get(1))).collect())
+}
+
+pub(in crate::shard) async fn points(db: &Connection, range: PointRange) -> Result<Vec<Point>, DbError> {
+    let sql = "SELECT DISTINCT point FROM changes WHERE point BETWEEN $1 AND $2 ORDER BY point";
+    Ok(db
+        .query(sql, &[&range.start.to_bigint(), &range.end.to_bigint()])
+        .await?
+        .iter()
+        .map(|row| Point::from_bigint(row.get(0)))
+        .collect())
+}
+
+pub(in crate::shard) async fn remove(db: &Connection, points: &[Point], ids: &[i64]) -> Result<(), DbError> {
+    let points: Vec<_> = points.iter().map(|point| point.to_bigint()).collect();
+    let sql = "DELETE FROM changes c USING unnest($1::bigint[], $2::bigint[]) AS t (point, id) WHERE (c.point, c.id) = (t.point, t.id)";
+    db.execute(sql, &[&points, &ids]).await.map(drop)
+}
+
+/// Removes some entries that no copy will take. The fence is read in the same snapshot, so an
+/// entry for a copy that starts meanwhile is not seen.
+pub(in crate::shard) async fn sweep(db: &Connection) -> Result<u64, DbError> {
+    let sql = "DELETE FROM changes WHERE ctid = ANY(ARRAY(
+        SELECT c.ctid FROM fences f JOIN changes c ON c.point BETWEEN f.first_point AND f.last_point
+        WHERE f.hold NOT IN ('logging', 'frozen') LIMIT 10000))";
+    db.execute(sql, &[]).await
+}

@@ -1,0 +1,76 @@
+//! One pnode's part of a listing: only the ranges asked for, and only if it serves them all.
+
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use tokio_postgres::Row;
+
+use super::Store;
+use crate::{
+    placement::{Point, coalesce},
+    protocol::{
+        ApiError, Code,
+        listing::{Answer, Ask, Details, Item, MAX_PAGE, MAX_PAGE_BYTES, Part, Query},
+    },
+};
+
+/// Longer than any name, and made of the last character.
+static BEYOND: LazyLock<String> = LazyLock::new(|| char::MAX.to_string().repeat(257));
+
+fn item(row: &Row) -> Option<Item> {
+    let details = |etag| Details {
+        etag,
+        size: row.get::<_, i32>(3) as u32,
+        modified: row.get(4),
+        doc: row.get::<_, Option<&[u8]>>(5).map(Bytes::copy_from_slice),
+    };
+    Some(Item { name: row.get::<_, Option<String>>(1)?, details: row.get::<_, Option<String>>(2).map(details) })
+}
+
+impl Store {
+    pub async fn list(&self, Ask { to, ranges, query }: &Ask) -> Result<Answer, ApiError> {
+        let Query { account, bucket, prefix, delimiter, marker, limit, with_docs } = query;
+        let edges =
+            coalesce(ranges.iter().copied()).into_iter().flat_map(|range| [Some(range.start), range.end.next()]);
+        let bounds: Vec<_> = edges.flatten().map(Point::to_bigint).collect();
+        let (room, doc_room) = ((*limit).clamp(1, MAX_PAGE + 1) as i32, with_docs.then_some(MAX_PAGE_BYTES as i32));
+
+        let db = self.database.connect().await?;
+        let mut authority = self.last_seen();
+        for _ in 0..4 {
+            let verdict = authority.admit(to).and_then(|_| {
+                ranges
+                    .iter()
+                    .flat_map(|range| authority.fence.within(*range))
+                    .try_for_each(|interval| interval.standing.admit_read())
+            });
+            let rows = match (&verdict, bucket) {
+                (Err(_), _) => db.query("SELECT stamp FROM identity", &[]).await?,
+                (Ok(()), Some(bucket)) => {
+                    let sql = "SELECT stamp, l.* FROM identity LEFT JOIN list_objects($1, $2, $3, $4, $5, $6, $7, $8, $9) l ON true";
+                    db.query(sql, &[account, bucket, prefix, delimiter, marker, &*BEYOND, &bounds, &room, &doc_room])
+                        .await?
+                }
+                (Ok(()), None) => {
+                    db.query(
+                        "SELECT stamp, item, NULL::text FROM identity LEFT JOIN list_buckets($1, $2, $3, $4) ON true",
+                        &[account, marker, &bounds, &room],
+                    )
+                    .await?
+                }
+            };
+            if rows.first().map(|row| row.get(0)) != Some(authority.stamp) {
+                authority = self.authority(&db).await?;
+                continue;
+            }
+            if let Err(refusal) = verdict {
+                return Ok(Answer::Refused(refusal));
+            }
+            let items: Vec<_> = rows.iter().filter_map(item).collect();
+            let more =
+                items.len() == room as usize || items.iter().map(Item::doc_bytes).sum::<usize>() >= MAX_PAGE_BYTES;
+            return Ok(Answer::Listed(Part { items, more }));
+        }
+        Err(Code::Unavailable.because("its fence keeps changing"))
+    }
+}

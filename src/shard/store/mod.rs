@@ -1,0 +1,39 @@
+//! A shard's SQL. Nothing is read or written on the word of a fence held in memory: each statement
+//! or transaction checks the stamp of the copy that it went by.
+
+mod authority;
+pub(super) mod changes;
+mod listing;
+mod objects;
+pub(super) mod replaced;
+pub(super) mod rows;
+pub(super) mod transfers;
+
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+pub(super) use authority::Authority;
+
+use crate::postgres::{Database, Schema};
+
+pub(crate) static SCHEMA: Schema = Schema {
+    name: "ringway_shard",
+    migrations: &[("V1__objects", include_str!("../../../migrations/shard/V1__objects.sql"))],
+    // Every statement here is meant to walk an index in order. Statistics are no guide to that on a
+    // table that has just received or purged most of its rows.
+    settings: "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
+        SET enable_sort = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET max_parallel_workers_per_gather = 0;
+        SET lock_timeout = '100ms'; SET statement_timeout = '8s'; SET idle_in_transaction_session_timeout = '3s'",
+    patience: Duration::from_secs(9),
+};
+
+pub(super) struct Store {
+    pub database: Database,
+    last_seen: ArcSwap<Authority>,
+}
+
+impl Store {
+    pub fn new(database: Database) -> Self {
+        Self { database, last_seen: ArcSwap::default() }
+    }
+}

@@ -1,0 +1,58 @@
+//! The queue of overwritten and deleted documents. An entry stays where it was written until it is
+//! acknowledged: moves and purges never touch it.
+
+use jiff::Timestamp;
+
+use crate::{
+    postgres::{Connection, DbError},
+    protocol::{object::quoted, shard::Replaced},
+};
+
+/// An id holds the entry's time too, because a restored database gives out its numbers again.
+fn parse_id(id: &str) -> Option<(i64, Timestamp)> {
+    let mut parts = id.split(':').skip(1);
+    let number = parts.next()?.parse().ok()?;
+    Some((number, Timestamp::from_microsecond(parts.next()?.parse().ok().filter(|micros| *micros >= 0)?).ok()?))
+}
+
+pub(in crate::shard) async fn any(db: &Connection) -> Result<bool, DbError> {
+    Ok(db.one("SELECT EXISTS (SELECT FROM replaced)", &[]).await?.get(0))
+}
+
+pub(in crate::shard) async fn page(
+    db: &Connection,
+    pnode: &str,
+    after: Option<&str>,
+    limit: u32,
+) -> Result<Vec<Replaced>, DbError> {
+    let sql = "SELECT id, at, account, bucket, name, etag, doc, replaced_by FROM (
+            SELECT *, sum(octet_length(doc) + coalesce(octet_length(replaced_by), 0)) OVER (ORDER BY id) AS bytes
+            FROM (SELECT * FROM replaced WHERE id > $1 ORDER BY id LIMIT $2) r
+        ) r WHERE bytes <= 8388608";
+    let after = after.and_then(parse_id).map_or(0, |(number, _)| number);
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let entry = |row: &tokio_postgres::Row| Replaced {
+        id: format!("{pnode}:{}:{}", row.get::<_, i64>(0), row.get::<_, Timestamp>(1).as_microsecond()),
+        at: row.get(1),
+        account: row.get(2),
+        bucket: row.get(3),
+        name: row.get(4),
+        etag: quoted(row.get(5)),
+        doc_text: text(row.get(6)),
+        replaced_by_text: row.get::<_, Option<&[u8]>>(7).map(text),
+    };
+    Ok(db.query(sql, &[&after, &i64::from(limit)]).await?.iter().map(entry).collect())
+}
+
+pub(in crate::shard) async fn remove(db: &Connection, ids: &[String]) -> Result<u64, DbError> {
+    let (numbers, times): (Vec<_>, Vec<_>) = ids.iter().filter_map(|id| parse_id(id)).unzip();
+    let sql = "DELETE FROM replaced r USING unnest($1::bigint[], $2::timestamptz[]) AS t (id, at) WHERE (r.id, r.at) = (t.id, t.at)";
+    db.execute(sql, &[&numbers, &times]).await
+}
+
+/// Its length, counted up to a million, and its oldest entry's age in seconds.
+pub(in crate::shard) async fn backlog(db: &Connection) -> Result<(i64, f64), DbError> {
+    let sql = "SELECT (SELECT count(*) FROM (SELECT FROM replaced LIMIT 1000000) r),
+        coalesce((SELECT extract(epoch FROM now() - at)::float8 FROM replaced ORDER BY id LIMIT 1), 0)";
+    db.one(sql, &[]).await.map(|row| (row.get(0), row.get(1)))
+}

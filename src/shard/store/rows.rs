@@ -1,0 +1,178 @@
+//! Rows by point, for copies, comparisons, purges and audits. A chunk is bounded in rows and in
+//! bytes, and never ends between two rows of one point.
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use tokio_postgres::types::{ToSql, Type};
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::{
+    placement::{Key, Point, PointRange},
+    postgres::{Connection, DbError},
+    protocol::{
+        ApiError, Code,
+        object::{Object, Row},
+        shard::Sample,
+        wire::Wire,
+    },
+};
+
+/// The sum of a hash of each row, so the order of rows does not matter.
+#[derive(Default)]
+pub(in crate::shard) struct Digest {
+    pub sum: u128,
+    scratch: Vec<u8>,
+}
+
+impl Digest {
+    fn add(&mut self, point: Point, modified: Timestamp, texts: [&str; 4], doc: &[u8]) {
+        self.scratch.clear();
+        point.put(&mut self.scratch);
+        modified.put(&mut self.scratch);
+        for text in texts {
+            self.scratch.extend_from_slice(text.as_bytes());
+            self.scratch.push(0);
+        }
+        self.scratch.extend_from_slice(doc);
+        self.sum = self.sum.wrapping_add(xxh3_128(&self.scratch));
+    }
+
+    pub fn add_row(&mut self, Row { key, object }: &Row) {
+        self.add(key.point(), object.modified, [key.account(), key.bucket(), key.name(), &object.etag], &object.doc);
+    }
+
+    pub fn add_stored(&mut self, row: &Stored) {
+        self.add(row.point(), row.0.get(1), [2, 3, 4, 5].map(|at| row.0.get(at)), row.0.get(6));
+    }
+}
+
+/// A row as PostgreSQL gave it, valid or not.
+pub(in crate::shard) struct Stored(tokio_postgres::Row);
+
+impl Stored {
+    pub fn point(&self) -> Point {
+        Point::from_bigint(self.0.get(0))
+    }
+
+    pub fn key(&self) -> Result<Key, ApiError> {
+        Key::new(self.0.get(2), self.0.get(3), self.0.get(4))
+            .map_err(|error| Code::Internal.because(format!("the row at point {} is damaged: {error}", self.point())))
+    }
+
+    pub fn row(&self) -> Result<Row, ApiError> {
+        Ok(Row {
+            key: self.key()?,
+            object: Object { etag: self.0.get(5), modified: self.0.get(1), doc: Bytes::copy_from_slice(self.0.get(6)) },
+        })
+    }
+}
+
+/// Some rows, and the last point that they cover if they are not all that was asked for.
+pub(in crate::shard) struct Found {
+    pub rows: Vec<Stored>,
+    pub cut_after: Option<Point>,
+}
+
+impl Found {
+    /// The first point of `range` that is not covered.
+    pub fn next(&self, range: PointRange) -> Option<Point> {
+        range.after(self.cut_after?).map(PointRange::start)
+    }
+
+    pub fn valid_rows(&self) -> Result<Vec<Row>, ApiError> {
+        self.rows.iter().map(Stored::row).collect()
+    }
+}
+
+/// Past the limit in bytes, rows come without their documents, and mark where the chunk ends.
+macro_rules! bounded {
+    ($rows:literal) => {
+        concat!(
+            "SELECT point, modified, account, bucket, name, etag,
+                CASE WHEN sum(octet_length(doc)) OVER w <= 4194304 OR rank() OVER w = 1 THEN doc END
+            FROM (",
+            $rows,
+            ") o WINDOW w AS (ORDER BY point)"
+        )
+    };
+}
+
+fn found(rows: Vec<tokio_postgres::Row>, max_rows: usize) -> Found {
+    let given = rows.len();
+    let rows: Vec<_> =
+        rows.into_iter().take_while(|row| row.get::<_, Option<&[u8]>>(6).is_some()).map(Stored).collect();
+    Found { cut_after: rows.last().map(Stored::point).filter(|_| given >= max_rows || rows.len() < given), rows }
+}
+
+pub(in crate::shard) async fn in_range(db: &Connection, range: PointRange, max_rows: u32) -> Result<Found, DbError> {
+    let max_rows = max_rows.clamp(1, 10_000);
+    let sql =
+        bounded!("SELECT * FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY point FETCH FIRST $3 ROWS WITH TIES");
+    Ok(found(
+        db.query(sql, &[&range.start.to_bigint(), &range.end.to_bigint(), &i64::from(max_rows)]).await?,
+        max_rows as usize,
+    ))
+}
+
+fn bigints(points: &[Point]) -> Vec<i64> {
+    points.iter().map(|point| point.to_bigint()).collect()
+}
+
+pub(in crate::shard) async fn at_points(db: &Connection, points: &[Point]) -> Result<Found, DbError> {
+    Ok(found(
+        db.query(bounded!("SELECT * FROM objects WHERE point = ANY($1) ORDER BY point"), &[&bigints(points)]).await?,
+        usize::MAX,
+    ))
+}
+
+pub(in crate::shard) async fn insert(db: &Connection, rows: &[Row]) -> Result<(), DbError> {
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let types = [Type::INT8, Type::TIMESTAMPTZ, Type::TEXT, Type::TEXT, Type::TEXT, Type::TEXT, Type::BYTEA];
+    let owned: Vec<_> = rows
+        .iter()
+        .map(|Row { key, object }| {
+            (key.point().to_bigint(), [key.account(), key.bucket(), key.name()], object, &*object.doc)
+        })
+        .collect();
+    let mut values: Vec<[&(dyn ToSql + Sync); 7]> = Vec::with_capacity(rows.len());
+    for (point, [account, bucket, name], object, doc) in &owned {
+        values.push([point, &object.modified, account, bucket, name, &object.etag, doc]);
+    }
+    db.copy_in(
+        "COPY objects (point, modified, account, bucket, name, etag, doc) FROM STDIN (FORMAT binary)",
+        &types,
+        values.into_iter(),
+    )
+    .await
+    .map(drop)
+}
+
+pub(in crate::shard) async fn delete_points(db: &Connection, points: &[Point]) -> Result<(), DbError> {
+    db.execute("DELETE FROM objects WHERE point = ANY($1)", &[&bigints(points)]).await.map(drop)
+}
+
+/// Deletes the first rows of `range`. Gives their number, and the point to go on from if there were any.
+pub(in crate::shard) async fn delete_some(
+    db: &Connection,
+    range: PointRange,
+    max_rows: u32,
+) -> Result<(u32, Option<Point>), DbError> {
+    let sql = "WITH gone AS (
+            DELETE FROM objects WHERE ctid = ANY(ARRAY(SELECT ctid FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY point LIMIT $3)) RETURNING point
+        ) SELECT count(*), max(point) FROM gone";
+    let row = db.one(sql, &[&range.start.to_bigint(), &range.end.to_bigint(), &i64::from(max_rows.max(1))]).await?;
+    Ok((row.get::<_, i64>(0) as u32, row.get::<_, Option<i64>>(1).map(Point::from_bigint)))
+}
+
+pub(in crate::shard) async fn sample(db: &Connection, pages: u32) -> Result<Sample, DbError> {
+    let total: i64 =
+        db.one("SELECT pg_relation_size('objects') / current_setting('block_size')::bigint", &[]).await?.get(0);
+    let percent = (100.0 * pages.clamp(1, 4000) as f32 / total.max(1) as f32).min(100.0);
+    let rows = db.query("SELECT point, octet_length(doc) FROM objects TABLESAMPLE SYSTEM ($1)", &[&percent]).await?;
+    Ok(Sample {
+        weight: 100.0 / f64::from(percent),
+        rows: rows.iter().map(|row| (Point::from_bigint(row.get(0)).0, row.get::<_, i32>(1) as u32)).collect(),
+    })
+}

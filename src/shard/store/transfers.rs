@@ -1,0 +1,49 @@
+//! How far each incoming copy has come.
+
+use crate::{
+    placement::{Point, PointRange},
+    postgres::{Connection, DbError},
+    protocol::{
+        ApiError, Code,
+        shard::{Stage, Step},
+    },
+};
+
+/// Waits for its turn, and gives the stage and what is left of it.
+pub(in crate::shard) async fn take_turn(
+    transaction: &Connection,
+    step: &Step,
+) -> Result<(Stage, PointRange), ApiError> {
+    // The transaction stays open while the source is asked.
+    transaction.script("SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '12s'").await?;
+    let key: [&(dyn tokio_postgres::types::ToSql + Sync); 2] = [&step.range.start.to_bigint(), &step.copy.to_bigint()];
+    transaction.execute("INSERT INTO transfers VALUES ($1, $2, 'clear', $1) ON CONFLICT DO NOTHING", &key).await?;
+    let row = transaction
+        .one("SELECT stage, next_point FROM transfers WHERE (first_point, copy) = ($1, $2) FOR UPDATE", &key)
+        .await?;
+    let left = PointRange::new(Point::from_bigint(row.get(1)), step.range.end);
+    row.get::<_, &str>(0)
+        .parse()
+        .ok()
+        .zip(left)
+        .ok_or_else(|| Code::Internal.because("the record of the copy is unreadable"))
+}
+
+pub(in crate::shard) async fn record(
+    transaction: &Connection,
+    step: &Step,
+    stage: Stage,
+    next: Point,
+) -> Result<(), DbError> {
+    let sql = "UPDATE transfers SET stage = $3, next_point = $4 WHERE (first_point, copy) = ($1, $2)";
+    transaction
+        .execute(sql, &[&step.range.start.to_bigint(), &step.copy.to_bigint(), &<&str>::from(stage), &next.to_bigint()])
+        .await
+        .map(drop)
+}
+
+pub(in crate::shard) async fn sweep(db: &Connection) -> Result<u64, DbError> {
+    let sql = "DELETE FROM transfers t WHERE NOT EXISTS (
+        SELECT FROM fences f WHERE t.first_point BETWEEN f.first_point AND f.last_point AND f.copy = t.copy)";
+    db.execute(sql, &[]).await
+}
