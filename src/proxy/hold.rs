@@ -1,0 +1,101 @@
+//! Keeps a refused request waiting, within limits of time and room, until it is worth sending again.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use super::{Proxy, view::Upstream};
+use crate::{
+    client::retry,
+    placement::RingVersion,
+    protocol::{ApiError, batch::Refusal},
+    transport::Backoff,
+};
+
+const MIN_QUEUE_TIME: Duration = Duration::from_secs(2);
+
+pub(super) struct Room {
+    limits: (usize, usize),
+    count: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+pub(super) struct Seat<'a>(&'a Room, usize);
+
+impl Room {
+    pub fn new(count: usize, bytes: usize) -> Self {
+        Self { limits: (count, bytes), count: AtomicUsize::new(0), bytes: AtomicUsize::new(0) }
+    }
+
+    pub fn seat(&self, bytes: usize) -> Option<Seat<'_>> {
+        let (seat, before) =
+            (Seat(self, bytes), (self.count.fetch_add(1, Relaxed), self.bytes.fetch_add(bytes, Relaxed)));
+        (before.0 < self.limits.0 && before.1 + bytes <= self.limits.1).then_some(seat)
+    }
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.0.count.fetch_sub(1, Relaxed);
+        self.0.bytes.fetch_sub(self.1, Relaxed);
+    }
+}
+
+struct Counted<'a>(&'a AtomicU64);
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(super) struct Refused {
+    pub refusal: Refusal,
+    pub routed: RingVersion,
+    pub upstream: Arc<Upstream>,
+    /// The ring itself said no, so only a new version can change the answer.
+    pub by_ring: bool,
+}
+
+pub(super) struct Hold<'a> {
+    proxy: &'a Proxy,
+    since: Instant,
+    writes: bool,
+    bytes: usize,
+    waiting: Option<Box<(Backoff, Counted<'a>)>>,
+}
+
+impl<'a> Hold<'a> {
+    pub fn new(proxy: &'a Proxy, since: Instant, writes: bool, bytes: usize) -> Self {
+        Self { proxy, since, writes, bytes, waiting: None }
+    }
+
+    /// When to stop waiting for a place in a batch.
+    pub fn queue_deadline(&self) -> Instant {
+        self.since + self.proxy.settings.hold_timeout.max(MIN_QUEUE_TIME)
+    }
+
+    /// Waits for a version past the one that was refused, so it cannot miss one that came early.
+    pub async fn wait(&mut self, Refused { refusal, routed, upstream, by_ring }: Refused) -> Result<(), ApiError> {
+        let left = self.proxy.settings.hold_timeout.saturating_sub(self.since.elapsed());
+        if left.is_zero() || !retry::is_passing(&refusal, routed) {
+            return Err(retry::give_up(&refusal, routed, &upstream.pnode.name));
+        }
+        let _seat = upstream
+            .held
+            .seat(self.bytes)
+            .ok_or_else(|| retry::give_up(&Refusal::Overloaded, routed, &upstream.pnode.name))?;
+        let held = if self.writes { &self.proxy.held_writes } else { &self.proxy.held_reads };
+        let waiting = self.waiting.get_or_insert_with(|| {
+            held.fetch_add(1, Relaxed);
+            Box::new((Backoff::new(Duration::from_millis(1), Duration::from_millis(100)), Counted(held)))
+        });
+        let pause = if by_ring { left } else { waiting.0.pause().min(left) };
+        _ = Box::pin(tokio::time::timeout(pause, self.proxy.feed.reach(routed.next()))).await;
+        Ok(())
+    }
+}
