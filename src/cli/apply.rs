@@ -1,0 +1,100 @@
+//! Plans and applies a topology file. What is applied is bound to the version that was shown.
+
+use anyhow::{Context, Result, bail};
+use http::{Method, header};
+
+use super::{
+    operation::Start,
+    output::{count, line, note, size, table},
+    session::{Session, ask, read_text},
+};
+use crate::{
+    protocol::{
+        Code,
+        object::quoted,
+        ring::{Applied, Plan, PlannedPnode},
+        topology::{Topology, parse},
+    },
+    transport::endpoints::Call,
+};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// JSON or TOML, or - for standard input
+    file: String,
+    /// Don't ask
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    start: Start,
+}
+
+fn from_toml(text: &str) -> Result<Topology, crate::protocol::ApiError> {
+    let locate = |error: toml::de::Error| {
+        let line =
+            error.span().and_then(|span| text.get(..span.start)).map_or(1, |before| before.matches('\n').count() + 1);
+        format!("line {line}: {}", error.message().trim())
+    };
+    parse::checked(text, toml::from_str(text).map_err(locate), toml::from_str(text).map_err(locate))
+}
+
+pub(super) fn read_topology(file: &str) -> Result<Topology> {
+    let text = read_text(file)?;
+    let is_json = text.trim_start().starts_with('{') || file.to_lowercase().ends_with(".json");
+    if is_json { parse::from_json(&text) } else { from_toml(&text) }.context(file.to_owned())
+}
+
+fn show(plan: &Plan) -> Result<()> {
+    if plan.unchanged {
+        return line(format_args!("nothing to do: ring version {} matches this topology", plan.ring_version));
+    }
+    plan.changes.iter().try_for_each(line)?;
+    let pair = |before: String, after: String| if before == after { before } else { format!("{before} -> {after}") };
+    let row = |it: &PlannedPnode| {
+        [
+            it.name.clone(),
+            pair(count(it.before), count(it.after)),
+            pair(count(it.rows_before), count(it.rows_after)),
+            pair(size(it.bytes_before), size(it.bytes_after)),
+        ]
+    };
+    table(["PNODE", "VNODES", "ROWS", "BYTES"], plan.pnodes.iter().map(row))?;
+    line(format_args!(
+        "{} vnodes move, with about {} rows ({})",
+        count(plan.moves.len() as u64),
+        count(plan.rows),
+        size(plan.bytes)
+    ))?;
+    plan.running.map_or(Ok(()), |id| line(format_args!("operation {id} is already doing this")))
+}
+
+async fn shown_plan(session: &Session, topology: &Topology, print_json: bool) -> Result<Plan> {
+    let plan: Plan = session.slow_call(Call::post(session.path("/plan")).json(topology).repeatable()).await?;
+    if print_json || !session.json {
+        session.show(&plan, show)?;
+    }
+    plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    if plan.problems.is_empty() { Ok(plan) } else { Err(Code::PreflightFailed.listing(plan.problems).into()) }
+}
+
+pub(super) async fn plan(session: &Session, file: &str) -> Result<()> {
+    shown_plan(session, &read_topology(file)?, true).await.map(drop)
+}
+
+pub(super) async fn apply(session: &Session, Arguments { file, yes, start }: Arguments) -> Result<()> {
+    let topology = read_topology(&file)?;
+    let plan = shown_plan(session, &topology, !yes).await?;
+    let needs_consent = !plan.unchanged && (plan.running.is_none() || !plan.changes.is_empty());
+    if needs_consent && !yes && !["y", "yes"].contains(&&*ask("Apply this? [y/N]")?.to_lowercase()) {
+        bail!("nothing was changed; answer y, or pass --yes");
+    }
+    let mut call = start.on(Call::new(Method::PUT, session.path("/topology")).json(&topology));
+    // A running operation changes the version all the time, and then only URLs can differ.
+    if plan.running.is_none() {
+        call = call.header(header::IF_MATCH, &quoted(&plan.ring_version.to_string()));
+    }
+    match session.slow_call(call).await? {
+        Applied::Started(operation) => start.follow(session, *operation).await,
+        Applied::Unchanged(unchanged) => session.show(&unchanged, |_| Ok(())),
+    }
+}

@@ -1,0 +1,323 @@
+//! Starts one of the three servers.
+
+use std::{
+    io::IsTerminal,
+    net::SocketAddr,
+    num::{NonZeroU16, NonZeroUsize},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Error, Result, bail};
+use humantime::parse_duration;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::TcpListener;
+use tracing_subscriber::EnvFilter;
+
+use super::session::{Common, read_text, token_sources};
+use crate::{
+    control,
+    postgres::{Database, Schema, Target},
+    protocol::{self, cluster::Registration, status::Status},
+    proxy, shard,
+    transport::{
+        credentials::{Credentials, TokenSource},
+        guard::Access,
+        server::{self, Server},
+        shutdown::Shutdown,
+        web::Site,
+    },
+};
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    std::net::ToSocketAddrs::to_socket_addrs(text)
+        .ok()
+        .and_then(|found| found.min())
+        .ok_or_else(|| "give an address and a port, such as 127.0.0.1:7000".into())
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(clap::Args)]
+struct Serving {
+    /// The address to serve on
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    listen: SocketAddr,
+    /// The URL at which others reach this process. It is needed when listening on every address
+    #[arg(long, value_name = "URL")]
+    advertise: Option<String>,
+    /// This process's name [default: the advertised address]
+    #[arg(long)]
+    id: Option<String>,
+    /// A token that opens only what changes nothing and shows no object
+    #[arg(long, value_name = "TOKEN")]
+    read_token: Option<String>,
+    /// A file of such tokens
+    #[arg(long, value_name = "FILE")]
+    read_token_file: Option<PathBuf>,
+    /// Serve beyond loopback with no token
+    #[arg(long)]
+    insecure: bool,
+    /// Ask every client for a certificate from --tls-ca
+    #[arg(long)]
+    tls_client_auth: bool,
+    /// More connections than this get 503
+    #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
+    max_connections: u32,
+    /// How long a client may sit idle, or take over sending or reading
+    #[arg(long, value_name = "TIME", default_value = "75s", value_parser = moment)]
+    client_timeout: Duration,
+    /// On SIGTERM, fail /ready for this long before closing the port
+    #[arg(long, value_name = "TIME", default_value = "250ms", value_parser = moment)]
+    drain_delay: Duration,
+    /// A level, or a filter such as warn,access=info
+    #[arg(long, value_name = "FILTER", default_value = "info")]
+    log_level: String,
+    #[arg(long, value_enum, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+    /// Log each request
+    #[arg(long)]
+    access_log: bool,
+}
+
+fn moment(text: &str) -> Result<Duration, String> {
+    parse_duration(text)
+        .ok()
+        .filter(|time| time.as_secs() <= 86_400)
+        .ok_or_else(|| "give a time of up to a day, such as 500ms or 10s".into())
+}
+
+#[derive(clap::Args)]
+struct Storage {
+    /// Such as postgres://user@primary,standby/database?sslmode=verify-full
+    #[arg(
+        long,
+        value_name = "URL",
+        required_unless_present = "database_url_file",
+        conflicts_with = "database_url_file"
+    )]
+    database_url: Option<String>,
+    /// A file that holds that URL
+    #[arg(long, value_name = "FILE")]
+    database_url_file: Option<String>,
+    /// The most connections in the pool
+    #[arg(long, value_name = "N", default_value_t = 12, value_parser = clap::value_parser!(u16).range(2..))]
+    pool_size: u16,
+}
+
+#[derive(clap::Args)]
+pub(super) struct ControlArguments {
+    #[command(flatten)]
+    storage: Storage,
+    /// Run the operations of the rings that name this group
+    #[arg(long, value_name = "NAME", default_value = protocol::topology::DEFAULT_GROUP)]
+    group: String,
+    /// At start-up, assign no operation until the group has this many managers
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    min_managers: usize,
+    /// Stop waiting for them after this long
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = moment)]
+    min_managers_wait: Duration,
+    /// How long to keep events, old ring versions and finished operations
+    #[arg(long, value_name = "TIME", default_value = "30d", value_parser = |text: &str| protocol::topology::Span::try_from(text.to_owned()).map(|span| span.0))]
+    retention: Duration,
+    /// Where exports are written and imports read. Every manager needs the same files there
+    #[arg(long, value_name = "DIR")]
+    export_dir: Option<PathBuf>,
+    #[command(flatten)]
+    serving: Serving,
+}
+
+#[derive(clap::Args)]
+pub(super) struct ShardArguments {
+    #[command(flatten)]
+    storage: Storage,
+    /// [default: half the cores]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    serving: Serving,
+}
+
+#[derive(clap::Args)]
+pub(super) struct ProxyArguments {
+    /// Where to keep the ring, for starting while control is down [default: ~/.cache/ringway/ID]
+    #[arg(long, value_name = "DIR", conflicts_with = "no_cache")]
+    cache_dir: Option<PathBuf>,
+    /// Keep no ring on disk
+    #[arg(long)]
+    no_cache: bool,
+    /// [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroU16>,
+    /// How long a request may wait for a move or for a pnode, before it gets 503
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = moment)]
+    hold_timeout: Duration,
+    /// On an http ring, how long a server may stay silent before the request gets 504
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = moment)]
+    upstream_timeout: Duration,
+    /// Serve /status, /refresh, /ready and /metrics here, and not on the data port
+    #[arg(long, value_name = "ADDR", value_parser = address)]
+    admin_listen: Option<SocketAddr>,
+    /// A token that opens only the data routes
+    #[arg(long, value_name = "TOKEN")]
+    data_token: Option<String>,
+    /// A file of such tokens
+    #[arg(long, value_name = "FILE")]
+    data_token_file: Option<PathBuf>,
+    #[command(flatten)]
+    serving: Serving,
+}
+
+fn bind(address: SocketAddr) -> Result<TcpListener> {
+    server::listen(address).with_context(|| format!("cannot listen on {address}"))
+}
+
+impl Serving {
+    fn start_logging(&self) -> Result<()> {
+        let filter = EnvFilter::try_new(format!("refinery_core=warn,tokio_postgres=warn,{}", self.log_level))
+            .context("--log-level")?;
+        let logger =
+            tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
+        match self.log_format {
+            LogFormat::Json => logger.json().flatten_event(true).init(),
+            LogFormat::Text => {
+                logger.with_ansi(std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init()
+            }
+        }
+        Ok(())
+    }
+
+    /// `admin` is where control reaches the process, if that is not its main address.
+    fn site(
+        self,
+        role: &str,
+        common: &Common,
+        more_tokens: Vec<(Access, TokenSource)>,
+        admin: Option<SocketAddr>,
+    ) -> Result<Site> {
+        self.start_logging()?;
+        let mut sources = common.sources();
+        let has_full_token = !sources.tokens.is_empty();
+        sources.tokens.extend(token_sources(Access::Read, &self.read_token, &self.read_token_file).chain(more_tokens));
+        sources.tls.require_client_certificate = self.tls_client_auth;
+        let exposed = [self.listen].into_iter().chain(admin).find(|address| !address.ip().is_loopback());
+        if let (Some(address), false, false) = (exposed, has_full_token, self.insecure) {
+            bail!(
+                "{address} is not a loopback address, so pass --token or --token-file, or --insecure to let anyone do anything"
+            );
+        }
+        if !sources.tokens.is_empty() && !has_full_token {
+            bail!("a read or data token needs --token too, or ringway's own processes could not reach this one");
+        }
+        if self.tls_client_auth && (common.tls_cert.is_none() || common.tls_ca.is_none()) {
+            bail!("--tls-client-auth needs --tls-cert, --tls-key and --tls-ca");
+        }
+        _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+
+        let (credentials, listener) = (Credentials::load(sources).map_err(Error::msg)?, bind(self.listen)?);
+        let registration = Registration::new(
+            admin.unwrap_or(listener.local_addr()?),
+            credentials.serves_tls(),
+            self.advertise,
+            self.id,
+        )
+        .map_err(Error::msg)?;
+        let status = Status::of(role, &registration.id);
+        tracing::info!(
+            id = status.id,
+            "ringway {} {} is listening on {}",
+            status.role,
+            status.version,
+            listener.local_addr()?
+        );
+        let server = Server {
+            credentials,
+            shutdown: Shutdown::on_signal(self.drain_delay)?,
+            max_connections: self.max_connections,
+            client_timeout: self.client_timeout,
+        };
+        Ok(Site {
+            server,
+            listener,
+            registration,
+            local_hosts_only: !has_full_token && !self.insecure,
+            access_log: self.access_log,
+        })
+    }
+}
+
+impl Storage {
+    fn database(&self, schema: &'static Schema) -> Result<Database> {
+        let url = self
+            .database_url_file
+            .as_deref()
+            .map(read_text)
+            .transpose()?
+            .or(self.database_url.clone())
+            .unwrap_or_default();
+        Ok(Database::new(Target::parse(&url).map_err(Error::msg)?, schema, self.pool_size.into()))
+    }
+}
+
+pub(super) async fn control(arguments: ControlArguments, common: &Common) -> Result<()> {
+    let ControlArguments { storage, group, min_managers, min_managers_wait, retention, export_dir, serving } =
+        arguments;
+    protocol::check_name("group", &group).map_err(Error::msg)?;
+    let settings = control::Settings {
+        group,
+        min_managers,
+        min_managers_wait,
+        retention,
+        export_dir: export_dir.map(std::path::absolute).transpose()?,
+    };
+    let database = storage.database(&control::SCHEMA)?;
+    control::run(serving.site("control", common, vec![], None)?, database, settings).await.map_err(Error::msg)
+}
+
+pub(super) async fn shard(arguments: ShardArguments, common: &Common) -> Result<()> {
+    let database = arguments.storage.database(&shard::SCHEMA)?;
+    shard::run(arguments.serving.site("shard", common, vec![], None)?, database, arguments.storage.pool_size.into())
+        .await
+        .map_err(Error::msg)
+}
+
+fn default_cache_dir(id: &str) -> Result<PathBuf> {
+    let base = std::env::var_os("XDG_CACHE_HOME")
+        .filter(|dir| !dir.is_empty())
+        .map(PathBuf::from)
+        .or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    Ok(base
+        .context("there is no home directory for the ring cache; pass --cache-dir or --no-cache")?
+        .join("ringway")
+        .join(crate::client::control::segment(id)))
+}
+
+pub(super) async fn proxy(arguments: ProxyArguments, common: &Common) -> Result<()> {
+    let (controls, admin) = (common.controls()?, arguments.admin_listen.map(bind).transpose()?);
+    let data_tokens = token_sources(Access::Data, &arguments.data_token, &arguments.data_token_file).collect();
+    let site = arguments.serving.site(
+        "proxy",
+        common,
+        data_tokens,
+        admin.as_ref().map(TcpListener::local_addr).transpose()?,
+    )?;
+    let settings = proxy::Settings {
+        controls,
+        ring: common.ring.clone(),
+        cache_dir: (!arguments.no_cache)
+            .then(|| arguments.cache_dir.map_or_else(|| default_cache_dir(&site.registration.id), Ok))
+            .transpose()?,
+        threads: arguments.threads.map_or_else(
+            || std::thread::available_parallelism().map_or(1, usize::from),
+            |threads| threads.get().into(),
+        ),
+        hold_timeout: arguments.hold_timeout,
+        upstream_timeout: arguments.upstream_timeout,
+    };
+    proxy::run(site, admin, settings).await.map_err(Error::msg)
+}

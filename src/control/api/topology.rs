@@ -1,0 +1,126 @@
+//! Routes that say what a ring should be.
+
+use axum::response::{IntoResponse, Response};
+use http::{HeaderMap, header};
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::{Asking, Reply, Shared, Started, started};
+use crate::{
+    control::{
+        intent::{self, Present, Submission},
+        recovery,
+        store::rings,
+    },
+    placement::RingVersion,
+    protocol::{
+        ApiError, Code,
+        object::quoted,
+        operation::Operation,
+        ring::{Layout, Plan, RecoverPnode, Recovery, RingSummary, Unchanged},
+        topology::{Topology, Urls, parse},
+    },
+    transport::web::{Json, Path, Query, Raw},
+};
+
+fn read(Raw(body): Raw) -> Result<Topology, ApiError> {
+    let text = crate::protocol::text::decode(&body).map_err(|problem| Code::InvalidTopology.listing(vec![problem]))?;
+    parse::from_json(&text)
+}
+
+/// Shows the ring's intent, in a form that PUT takes back.
+#[utoipa::path(get, path = "/v1/rings/{ring}/topology", tag = "control", params(("ring" = String, Path)), responses((status = 200, description = "The topology", body = Topology)))]
+pub(super) async fn get_topology(control: Shared, Path(name): Path<String>) -> Result<impl IntoResponse, ApiError> {
+    let present = Present::read(&control, &name).await?.ok_or_else(|| rings::not_found(&name))?;
+    Ok(([(header::ETAG, quoted(&present.ring.version().to_string()))], Json(present.intent)))
+}
+
+/// Makes the ring, or changes it. 409 while another topology runs, 412 if `If-Match` is stale, and
+/// 422 if the document or the preflight fails.
+#[utoipa::path(put, path = "/v1/rings/{ring}/topology", tag = "control", request_body = Topology,
+    params(("ring" = String, Path), ("If-Match" = Option<String>, Header, nullable = false, description = "The ring version that was planned for, in quotes"), Asking),
+    responses((status = 202, description = "The operation that gets there", body = Operation), (status = 200, description = "Nothing to do", body = Unchanged)))]
+pub(super) async fn put_topology(
+    control: Shared,
+    Path(name): Path<String>,
+    Query(asking): Query<Asking>,
+    headers: HeaderMap,
+    body: Raw,
+) -> Result<Response, ApiError> {
+    let version = |value: &http::HeaderValue| value.to_str().ok()?.trim_matches('"').parse().ok().map(RingVersion);
+    let not_a_version = || Code::PreconditionFailed.because("If-Match must be one ring version, such as \"7\"");
+    let if_version = headers
+        .get(header::IF_MATCH)
+        .filter(|value| *value != "*")
+        .map(|value| version(value).ok_or_else(not_a_version))
+        .transpose()?;
+    let (author, tuning) = asking.split()?;
+    match intent::apply(&control, &name, Submission { topology: read(body)?, if_version, tuning, author }).await? {
+        Some(id) => Ok(started(&control, id).await.into_response()),
+        None => Ok(Json(Unchanged { unchanged: true }).into_response()),
+    }
+}
+
+/// Says what a topology would do, and changes nothing.
+#[utoipa::path(post, path = "/v1/rings/{ring}/plan", tag = "control", params(("ring" = String, Path)), request_body = Topology, responses((status = 200, description = "The plan", body = Plan)))]
+pub(super) async fn plan(control: Shared, Path(name): Path<String>, body: Raw) -> Reply<Plan> {
+    intent::plan(&control, &name, read(body)?).await.map(Json)
+}
+
+/// Makes an `http` ring with a given owner for each vnode. `ringway ring import --fash` uses this.
+#[utoipa::path(post, path = "/v1/rings/{ring}/import", tag = "control", params(("ring" = String, Path), Asking), request_body = Layout,
+    responses((status = 202, description = "The operation", body = Operation)))]
+pub(super) async fn import_layout(
+    control: Shared,
+    Path(name): Path<String>,
+    Query(asking): Query<Asking>,
+    Json(layout): Json<Layout>,
+) -> Started {
+    started(&control, intent::import_layout(&control, &name, layout, &asking.split()?.0).await?).await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Address {
+    url: Urls,
+}
+
+/// Changes one pnode's URLs at once, even those of one that is being removed.
+#[utoipa::path(put, path = "/v1/rings/{ring}/pnodes/{pnode}/url", tag = "control", params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = Address,
+    responses((status = 200, description = "The ring", body = RingSummary)))]
+pub(super) async fn set_url(
+    control: Shared,
+    Path((name, pnode)): Path<(String, String)>,
+    Query(asking): Query<Asking>,
+    Json(address): Json<Address>,
+) -> Reply<RingSummary> {
+    Ok(Json((&*intent::set_urls(&control, &name, &pnode, address.url, &asking.split()?.0).await?).into()))
+}
+
+/// Rebuilds a ring after control's database was restored or lost.
+#[utoipa::path(post, path = "/v1/rings/{ring}/recover", tag = "control", params(("ring" = String, Path), Asking), request_body = Topology,
+    responses((status = 202, description = "The operation", body = Operation)))]
+pub(super) async fn recover_ring(
+    control: Shared,
+    Path(name): Path<String>,
+    Query(asking): Query<Asking>,
+    body: Raw,
+) -> Started {
+    started(&control, recovery::recover_ring(&control, &name, read(body)?, &asking.split()?.0).await?).await
+}
+
+/// Reports what a restored or lost pnode costs, and with `accept_data_loss`, goes on without it.
+#[utoipa::path(post, path = "/v1/rings/{ring}/pnodes/{pnode}/recover", tag = "control", params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = RecoverPnode,
+    responses((status = 200, description = "The report, with the operation if one was started", body = Recovery)))]
+pub(super) async fn recover_pnode(
+    control: Shared,
+    Path((name, pnode)): Path<(String, String)>,
+    Query(asking): Query<Asking>,
+    Json(request): Json<RecoverPnode>,
+) -> Reply<Recovery> {
+    let (mut report, id) = recovery::recover_pnode(&control, &name, &pnode, request, &asking.split()?.0).await?;
+    if let Some(id) = id {
+        report.operation = Some(started(&control, id).await?.1.0);
+    }
+    Ok(Json(report))
+}

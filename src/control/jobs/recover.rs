@@ -1,0 +1,69 @@
+//! Brings every fence to a recovered ring, from whatever state it is in. Under one version each
+//! pnode stops serving what is not its own. Only then, under another, does each open what is.
+
+use std::collections::BTreeMap;
+
+use super::to_owners;
+use crate::{
+    control::{
+        barrier,
+        job::Job,
+        shards::{INSPECT_TIMEOUT, Shards},
+        work::{Fault, Memo, Stage, Stop},
+    },
+    placement::{Backend, Edit, PointRange, Ring, RingVersion, coalesce, without},
+    protocol::{
+        fence::{Command, Hold, Order},
+        shard::Change,
+    },
+};
+
+pub(super) async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result<String, Stop> {
+    let (shards, topology) = (job.shards().await?, job.ring_row().await?.topology);
+    if job.backend == Backend::Store {
+        if job.memo().stage == Stage::Fresh {
+            let (ring, keep_replaced) = (|| job.ring_name.clone(), topology.keep_replaced);
+            let enrol = |pnode: &str| {
+                if accepted.iter().any(|name| name == pnode) {
+                    Change::Accept { ring: ring(), keep_replaced }
+                } else {
+                    Change::Join { ring: ring(), keep_replaced }
+                }
+            };
+            shards.direct_all(version, shards.to_each(enrol)).await?;
+            close(&shards, &*job.ring().await?, version, topology.purge_after_seconds()).await?;
+            let change = job.begin_on_ring().await?;
+            let memo = Memo { stage: Stage::Begun, version: change.ring.version().next(), ..job.memo() };
+            job.commit_version(change, Edit::default(), "opening the recovered ring", memo).await?;
+        }
+        let version = job.memo().version;
+        shards.fence(version, to_owners(&*job.ring().await?, &[PointRange::ALL], Command::Assume)).await?;
+        shards.direct_all(version, shards.to_each(|_| Change::Resume)).await?;
+    }
+    barrier::reach(job, version.max(job.memo().version)).await?;
+    Ok("the ring is recovered".into())
+}
+
+async fn close(shards: &Shards, ring: &Ring, version: RingVersion, after_seconds: u64) -> Result<(), Fault> {
+    let (holdings, mut orders, mut purging) = (ring.holdings(), BTreeMap::new(), None);
+    for pnode in ring.pnodes() {
+        let own = coalesce(holdings.get(&pnode.slot).into_iter().flatten().copied());
+        let fence = shards.look_at(&pnode.name, INSPECT_TIMEOUT).await?.fence;
+        // Part of a copy is worse than none: it would pass for all of the range.
+        let partial = own
+            .iter()
+            .flat_map(|range| fence.within(*range))
+            .filter(|interval| matches!(interval.standing.hold, Hold::Receiving | Hold::Purging));
+        let mut told: Vec<_> =
+            partial.map(|interval| Order { range: interval.range, command: Command::Discard }).collect();
+        purging = purging.or((!told.is_empty()).then_some(&pnode.name));
+        told.extend(
+            without(PointRange::ALL, &own)
+                .into_iter()
+                .map(|range| Order { range, command: Command::Disown { after_seconds } }),
+        );
+        orders.insert(pnode.name.clone(), told);
+    }
+    shards.fence(version, orders).await?;
+    purging.map_or(Ok(()), |pnode| Err(Fault::passing(format!("pnode {pnode} is purging an unfinished copy"))))
+}

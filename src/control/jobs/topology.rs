@@ -1,0 +1,152 @@
+//! Brings a ring to its topology: enrol the pnodes, resize, rebalance, and retire those left out.
+
+use itertools::Itertools;
+
+use super::{to_owners, widened};
+use crate::{
+    control::{
+        barrier,
+        job::Job,
+        moves,
+        store::{claims, members},
+        work::{Fault, Memo, Stage, Stop},
+    },
+    placement::{Backend, Edit, PointRange, Ring, RingVersion, planner, reshape},
+    protocol::{fence::Command, operation::HoldCode, shard::Change},
+};
+
+pub(super) async fn run(job: &Job, version: RingVersion, resize: Option<u32>) -> Result<String, Stop> {
+    if job.memo().stage == Stage::Fresh {
+        // A new ring is always set up: without its fences it could never be used or changed.
+        if version != RingVersion::FIRST {
+            job.heed()?;
+        }
+        enrol(job, version).await?;
+        release(job, Memo { stage: Stage::Begun, keeps_claim: false, ..job.memo() }).await?;
+    }
+    if job.memo().stage == Stage::Begun {
+        job.heed()?;
+        if let Some(count) = resize {
+            resize_to(job, count as usize).await?;
+        }
+        release(job, Memo { stage: Stage::Closing, ..job.memo() }).await?;
+    }
+    moves::run(job, planner::plan).await?;
+    retire(job).await?;
+    if job.backend == Backend::Store {
+        // Whoever sees this operation done may go straight to a proxy.
+        _ = tokio::time::timeout(std::time::Duration::from_secs(2), barrier::reach(job, job.ring().await?.version()))
+            .await;
+    }
+    Ok("the ring matches its topology".into())
+}
+
+async fn release(job: &Job, memo: Memo) -> Result<(), Stop> {
+    let transaction = job.begin().await?;
+    claims::release(&transaction, job.id).await?;
+    job.commit(transaction, memo).await
+}
+
+pub(super) async fn enrol(job: &Job, version: RingVersion) -> Result<(), Stop> {
+    job.meter.say("enrolling the pnodes");
+    let (shards, keep_replaced) = (job.shards().await?, job.ring_row().await?.topology.keep_replaced);
+    shards.direct_all(version, shards.to_each(|_| Change::Join { ring: job.ring_name.clone(), keep_replaced })).await?;
+    if version == RingVersion::FIRST && job.backend == Backend::Store {
+        shards.fence(version, to_owners(&*job.ring().await?, &[PointRange::ALL], Command::Own)).await?;
+    }
+    Ok(())
+}
+
+async fn resize_to(job: &Job, count: usize) -> Result<(), Stop> {
+    let cuts = |ring: &Ring| tokio::task::block_in_place(|| reshape::cuts_to_grow(ring, count));
+    let groups = |ring: &Ring| {
+        if ring.vnode_count() > count {
+            tokio::task::block_in_place(|| reshape::groups_to_shrink(ring, count))
+        } else {
+            vec![]
+        }
+    };
+    let touched = |ring: &Ring| {
+        widened(
+            ring,
+            &cuts(ring).into_iter().map(|cut| PointRange { start: cut, end: cut }).chain(groups(ring)).collect_vec(),
+        )
+    };
+    loop {
+        moves::run(job, |ring| groups(ring).into_iter().flat_map(|group| reshape::gather(ring, group)).collect())
+            .await?;
+        if job.ring().await?.vnode_count() == count {
+            return Ok(());
+        }
+        job.meter.say(format!("resizing to {count} vnodes"));
+        let claimed = touched(&*job.claim_for(touched).await?);
+        if claimed.is_empty() {
+            return Err(Fault::grave(HoldCode::IllegalTransition, format!("the ring cannot have {count} vnodes while some are disabled, snapshots, or read-only among writable ones")).into());
+        }
+        let change = job.begin_on_ring().await?;
+        if touched(&change.ring) != claimed {
+            continue;
+        }
+        let edit = Edit {
+            upserts: reshape::split(&change.ring, &cuts(&change.ring), change.row.next_vnode).upserts,
+            ..reshape::merge(&change.ring, &groups(&change.ring))
+        };
+        let summary = format!(
+            "resized from {} to {} vnodes",
+            change.ring.vnode_count(),
+            change.ring.vnode_count() + edit.upserts.len() - edit.removed.len()
+        );
+        claims::release(&change.transaction, job.id).await?;
+        job.commit_version(change, edit, &summary, job.memo()).await?;
+    }
+}
+
+async fn retire(job: &Job) -> Result<(), Stop> {
+    let (ring, topology) = (job.ring().await?, job.ring_row().await?.topology);
+    if let Some(entry) = ring.entries().find(|entry| ring.owner(entry).weight == 0.0) {
+        let stuck = format!(
+            "pnode {} cannot be drained: vnode {} is {}, and cannot become moving",
+            ring.owner(entry).name,
+            entry.id,
+            entry.mode
+        );
+        return Err(if entry.mode.can_move() {
+            Fault::passing("another operation has moved a vnode")
+        } else {
+            Fault::grave(HoldCode::IllegalTransition, stuck)
+        }
+        .into());
+    }
+    let leaving = ring
+        .pnodes()
+        .iter()
+        .filter(|pnode| topology.pnode(&pnode.name).is_none())
+        .map(|pnode| pnode.name.clone())
+        .collect_vec();
+    if leaving.is_empty() {
+        return Ok(());
+    }
+    let summary = format!("removed {}", leaving.iter().map(|name| format!("pnode {name}")).join(", "));
+    if job.backend == Backend::Store {
+        // Leaving takes a version of its own, so that no earlier order to join can undo it.
+        if job.memo().version == RingVersion::default() {
+            let change = job.begin_on_ring().await?;
+            let memo = Memo { version: change.ring.version().next(), ..job.memo() };
+            job.commit_version(change, Edit::default(), &format!("retiring {}", leaving.join(", ")), memo).await?;
+        }
+        job.shards()
+            .await?
+            .direct_all(job.memo().version, leaving.iter().map(|name| (name.clone(), Change::Leave)).collect_vec())
+            .await?;
+    }
+    let change = job.begin_on_ring().await?;
+    let mut header = (**change.ring.header()).clone();
+    header.pnodes.retain(|pnode| !leaving.contains(&pnode.name));
+    members::keep_only(
+        &change.transaction,
+        &job.ring_id,
+        &header.pnodes.iter().map(|pnode| pnode.name()).collect_vec(),
+    )
+    .await?;
+    job.commit_version(change, Edit { header: Some(header), ..Edit::default() }, &summary, job.memo()).await.map(drop)
+}

@@ -1,0 +1,74 @@
+//! Checks a live ring, and changes nothing: fences against the ring, every row against its fence
+//! and its point, and every proxy's version.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::{
+    control::{
+        barrier,
+        job::Job,
+        survey::survey,
+        work::{Fault, Stop},
+    },
+    placement::{Point, PointRange},
+    protocol::{
+        operation::HoldCode,
+        shard::{Audited, Pull},
+    },
+};
+
+const FAULTS_SHOWN: usize = 10;
+
+pub(super) async fn run(job: &Job) -> Result<String, Stop> {
+    job.heed()?;
+    let mut faults = vec![];
+    for fault in survey(&job.control, &job.ring_name, true).await?.into_values() {
+        match fault.hold {
+            None => return Err(fault.into()),
+            Some(_) => faults.push(fault),
+        }
+    }
+    let unwell = faults.iter().filter_map(|fault| fault.pnode.clone()).collect_vec();
+    let (shards, mut rows) = (job.shards().await?, 0);
+    for (at, pnode) in
+        shards.names().into_iter().enumerate().filter(|(_, pnode)| !unwell.iter().any(|name| name == pnode))
+    {
+        job.meter.say(format!("checking the rows of pnode {pnode}"));
+        let mut next = Some(Point::MIN);
+        while let Some(start) = next.filter(|_| faults.len() < FAULTS_SHOWN) {
+            let shard = shards.client(pnode)?;
+            let pull = Pull {
+                to: shard.address.clone(),
+                range: PointRange { start, end: Point::MAX },
+                max_rows: job.pace.chunk_rows().saturating_mul(4),
+                copy: None,
+                frozen: false,
+            };
+            let audited: Audited = match shard.ask("/v1/audit", &pull, Duration::from_secs(10)).await {
+                // It has left the ring since the survey.
+                Err(_) if !job.shards().await?.members.contains_key(pnode) => break,
+                audited => audited.map_err(|error| Fault::passing(error.message))?,
+            };
+            faults.extend(audited.faults.iter().map(|fault| Fault::passing(format!("pnode {pnode}: {fault}"))));
+            (next, rows) = (audited.next, rows + u64::from(audited.rows));
+            job.meter.set_fraction(
+                (at as f64 + PointRange { start: Point::MIN, end: start }.share()) / shards.members.len() as f64,
+            );
+            job.pace.spend(audited.rows / 4).await;
+        }
+    }
+    if !faults.is_empty() {
+        return Err(Fault::grave(
+            HoldCode::VerifyFailed,
+            faults.iter().take(FAULTS_SHOWN).map(|fault| &fault.message).join("; "),
+        )
+        .into());
+    }
+    // A proxy that has just died takes a lease to be counted out.
+    let version = job.ring().await?.version();
+    let lagging = |_| Fault::grave(HoldCode::VerifyFailed, format!("a proxy is not current: {}", job.meter.detail()));
+    tokio::time::timeout(Duration::from_secs(15), barrier::reach(job, version)).await.map_err(lagging)??;
+    Ok(format!("no fault in {rows} rows, the fences or the proxies"))
+}

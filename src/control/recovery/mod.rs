@@ -1,0 +1,68 @@
+//! Decides who owns what after a database was restored or lost. It takes the place of every
+//! unfinished operation on the ring, and starts one that brings the fences to its decision.
+
+mod pnode;
+mod ring;
+
+pub(super) use pnode::recover_pnode;
+pub(super) use ring::recover_ring;
+
+use super::{
+    claims::Wants,
+    store::{
+        claims,
+        operations::{self, New},
+        rings::Author,
+    },
+    work::Work,
+};
+use crate::{
+    placement::{PointRange, RingVersion},
+    postgres::Connection,
+    protocol::{
+        ApiError,
+        operation::{OperationId, OperationState, Tuning},
+    },
+};
+
+/// Gives the new operation, and those that it has replaced. All need announcing.
+async fn supersede(
+    transaction: &Connection,
+    ring_id: &str,
+    version: RingVersion,
+    mut accepted: Vec<String>,
+    author: &Author,
+) -> Result<(OperationId, Vec<OperationId>), ApiError> {
+    let unfinished = operations::unfinished(transaction, Some(ring_id)).await?;
+    for record in &unfinished {
+        operations::stop(
+            transaction,
+            record.shown.id,
+            OperationState::Cancelled,
+            "a recovery took its place; apply the topology again afterwards",
+            None,
+        )
+        .await?;
+        if let Work::Recover { accepted: earlier, .. } = &record.work {
+            accepted.extend_from_slice(earlier);
+        }
+    }
+    let new = New {
+        ring_id,
+        work: Work::Recover { version, accepted },
+        tuning: Tuning::default(),
+        author,
+        warnings: &[],
+        moves_total: 0,
+    };
+    let id = operations::insert(transaction, new).await?;
+    claims::put(transaction, id, &Wants::from([(ring_id.to_owned(), vec![PointRange::ALL])]), true).await?;
+    Ok((id, unfinished.iter().map(|record| record.shown.id).collect()))
+}
+
+async fn announce(transaction: &Connection, (id, replaced): &(OperationId, Vec<OperationId>)) -> Result<(), ApiError> {
+    for other in replaced {
+        operations::announce(transaction, *other, "operation_cancelled").await?;
+    }
+    operations::announce(transaction, *id, "operation_started").await
+}

@@ -1,0 +1,219 @@
+//! Rebuilds a ring that control has lost or fallen behind on: from the shards' fences, or for an
+//! `http` ring, from the proxy that has the latest version.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use itertools::Itertools;
+
+use super::{announce, supersede};
+use crate::{
+    control::{
+        Control, barrier,
+        intent::{NewRing, Present},
+        preflight,
+        store::{
+            members,
+            rings::{self, Author, Note},
+            sessions,
+        },
+    },
+    placement::{Backend, Entry, Header, Point, Ring, RingVersion, Transit, VnodeId},
+    protocol::{ApiError, Code, fence::Fence, operation::OperationId, shard::Inspection, topology::Topology},
+    transport::endpoints::Call,
+};
+
+/// Versions that nothing reachable has seen may have been issued too, so we start well above.
+const MARGIN: u64 = 1000;
+
+/// Gives each point to the pnode that serves it by the latest order. A move whose target had begun
+/// to serve is thereby finished, and any other undone. Vnodes are cut where the owner changes.
+fn rebuild(
+    header: &Header,
+    layout: &[Entry],
+    first_free: u32,
+    fences: &BTreeMap<&str, &Fence>,
+) -> Result<Vec<Entry>, String> {
+    let edges =
+        fences.values().flat_map(|fence| fence.intervals()).map(|interval| interval.range.start).sorted().dedup();
+    let owner = |start: Point| {
+        let serving = header
+            .pnodes
+            .iter()
+            .filter_map(|pnode| Some((fences.get(pnode.name())?.at(start), pnode.slot)))
+            .filter(|(standing, _)| standing.hold.serves());
+        let (standing, slot) = serving.max_by_key(|(standing, _)| standing.version).ok_or_else(|| format!("no pnode in the file serves the points from {start}; list every pnode that held data, those being drained too"))?;
+        Ok((start, slot, standing.mode))
+    };
+    let runs = edges
+        .map(owner)
+        .collect::<Result<Vec<_>, String>>()?
+        .into_iter()
+        .dedup_by(|a, b| (a.1, a.2) == (b.1, b.2))
+        .collect_vec();
+    let (mut fresh, starts) =
+        (first_free.., layout.iter().map(|entry| entry.start).merge(runs.iter().map(|run| run.0)).dedup());
+    let entry = |start: Point| {
+        let (_, slot, mode) = runs[runs.partition_point(|run| run.0 <= start) - 1];
+        let id = layout
+            .binary_search_by_key(&start, |entry| entry.start)
+            .map_or_else(|_| VnodeId(fresh.next().unwrap_or_default()), |at| layout[at].id);
+        Entry { start, id, slot, mode, transit: Transit::Settled }
+    };
+    Ok(starts.map(entry).collect())
+}
+
+/// Fills in `new` from the shards. Gives the highest version seen, and each pnode's database.
+async fn from_fences(
+    control: &Control,
+    new: &mut NewRing,
+    present: Option<&Present>,
+) -> Result<(RingVersion, BTreeMap<String, String>), ApiError> {
+    let answers = join_all(
+        new.header.pnodes.iter().map(|pnode| preflight::inspect(control, &pnode.name, &pnode.urls, None)).collect_vec(),
+    )
+    .await;
+    let (found, mut problems): (Vec<(&str, Inspection)>, Vec<_>) = new
+        .header
+        .pnodes
+        .iter()
+        .zip(answers)
+        .map(|(pnode, answer)| answer.map(|found| (pnode.name(), found)).map_err(|error| error.message))
+        .partition_result();
+    let joined =
+        found.iter().filter_map(|(_, found)| found.identity.current()).find(|member| member.ring == new.header.name);
+    let id = present.map(|present| present.ring.id()).or(joined.map(|member| &*member.address.ring_id));
+    let header = Header { id: id.unwrap_or_default().to_owned(), ..new.header.clone() };
+    problems.extend(id.is_none().then(|| format!("none of the pnodes belongs to a ring {}", header.name)));
+    problems.extend(
+        found.iter().filter_map(|(pnode, found)| {
+            Some(format!("pnode {pnode}: {}", preflight::objection(found, &header, pnode)?))
+        }),
+    );
+    if !problems.is_empty() {
+        return Err(Code::PreflightFailed.listing(problems));
+    }
+
+    let fences = found
+        .iter()
+        .filter(|(_, found)| found.identity.current().is_some())
+        .map(|(pnode, found)| (*pnode, &found.fence))
+        .collect();
+    let layout = present.map_or_else(|| new.entries.clone(), |present| present.ring.entries().copied().collect());
+    let first_free = present.map_or(layout.len() as u32, |present| present.row.next_vnode.0);
+    let entries = rebuild(&header, &layout, first_free, &fences)
+        .map_err(|problem| Code::PreflightFailed.listing(vec![problem]))?;
+    let seen = found.iter().map(|(_, found)| found.newest_version()).max().unwrap_or_default();
+    let databases =
+        found.iter().map(|(pnode, found)| (pnode.to_string(), found.identity.database_id.clone())).collect();
+    (new.header, new.entries) = (header, entries);
+    Ok((seen, databases))
+}
+
+async fn from_proxies(
+    control: &Control,
+    new: &mut NewRing,
+    present: Option<&Present>,
+    urls: Vec<String>,
+) -> Result<RingVersion, ApiError> {
+    let fetch = async |url: String| {
+        Ring::replay(
+            None,
+            control
+                .directory
+                .at(&[url])
+                .send(&Call::get("/status/ring").timeout(Duration::from_secs(10)))
+                .await
+                .ok()?
+                .body(),
+        )
+        .ok()
+    };
+    let held = join_all(urls.into_iter().map(|url| fetch(url)).collect_vec()).await.into_iter().flatten();
+    let ours = held
+        .filter(|ring| ring.name() == new.header.name && present.is_none_or(|present| present.ring.id() == ring.id()));
+    let none = || {
+        Code::PreflightFailed.listing(vec![
+            "an http ring is rebuilt from its proxies, and none that holds it has polled; start one that has its cache"
+                .into(),
+        ])
+    };
+    let latest = ours.max_by_key(Ring::version).ok_or_else(none)?;
+
+    let old = latest.header();
+    if (old.hash, &old.key, &old.bucket_key) != (new.header.hash, &new.header.key, &new.header.bucket_key) {
+        return Err(Code::PreflightFailed.listing(vec!["the file's hash, key or bucket_key is not the ring's".into()]));
+    }
+    let entry = |entry: &Entry| {
+        let name = latest.owner(entry).name();
+        let unlisted =
+            || Code::PreflightFailed.listing(vec![format!("pnode {name} owns vnodes, and the file does not list it")]);
+        Ok(Entry { slot: new.header.pnode(name).ok_or_else(unlisted)?.slot, transit: Transit::Settled, ..*entry })
+    };
+    new.entries = latest.entries().map(entry).collect::<Result<_, ApiError>>()?;
+    new.header.id = latest.id().to_owned();
+    Ok(latest.version())
+}
+
+pub(in crate::control) async fn recover_ring(
+    control: &Arc<Control>,
+    name: &str,
+    mut topology: Topology,
+    author: &Author,
+) -> Result<OperationId, ApiError> {
+    let present = Present::read(control, name).await?;
+    let problems = topology.inherit(present.as_ref().map(|present| &present.intent));
+    if !problems.is_empty() {
+        return Err(Code::InvalidTopology.listing(problems));
+    }
+    let mut new = NewRing::even(name, topology)?;
+    let sightings = sessions::sightings(&control.database.connect().await?).await?;
+    let mut proxies =
+        sightings.into_iter().filter(|seen| seen.ring == name).map(|seen| (seen.url, seen.version)).collect_vec();
+    if let Some(present) = &present {
+        proxies.extend(
+            barrier::roll_call(control, present.ring.id())
+                .await?
+                .into_iter()
+                .map(|(proxy, _)| (proxy.url, proxy.ring_version)),
+        );
+    }
+    let (seen, databases) = match new.header.backend {
+        Backend::Store => from_fences(control, &mut new, present.as_ref()).await?,
+        Backend::Http => (
+            from_proxies(
+                control,
+                &mut new,
+                present.as_ref(),
+                proxies.iter().map(|(url, _)| url.clone()).unique().collect(),
+            )
+            .await?,
+            BTreeMap::new(),
+        ),
+    };
+    let known = present.as_ref().map(|present| present.ring.version());
+    let highest = proxies.iter().map(|(_, version)| *version).chain(known).fold(seen, RingVersion::max);
+    let ring = new.ring(RingVersion(highest.0.saturating_add(MARGIN)))?;
+
+    let transaction = control.database.begin().await?;
+    if rings::lock(&transaction, name).await?.map(|row| row.head.version) != known {
+        return Err(Code::Conflict
+            .because("the ring changed meanwhile, so it may not need recovering; pause its operations and try again"));
+    }
+    rings::allow_time_for(&transaction, ring.vnode_count()).await?;
+    rings::put(&transaction, &ring, &new.topology, &present.map(|present| present.row.aliases).unwrap_or_default())
+        .await?;
+    members::keep_only(&transaction, ring.id(), &databases.keys().map(String::as_str).collect_vec()).await?;
+    members::put(&transaction, ring.id(), &databases).await?;
+    let started = supersede(&transaction, ring.id(), ring.version(), vec![], author).await?;
+    rings::add_whole(
+        &transaction,
+        &ring,
+        Note { summary: &format!("recovered, above version {highest}"), operation: Some(started.0), author },
+    )
+    .await?;
+    announce(&transaction, &started).await?;
+    transaction.commit().await?;
+    control.rings.put(ring);
+    Ok(started.0)
+}

@@ -1,0 +1,42 @@
+//! Control's SQL. A transaction locks a ring's row, then an operation's, and the event counter last.
+
+pub(super) mod claims;
+pub(super) mod events;
+pub(super) mod members;
+pub(super) mod moves;
+pub(super) mod operations;
+pub(super) mod retention;
+pub(super) mod rings;
+pub(super) mod sessions;
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio_postgres::{Row, types::Json};
+
+use crate::{
+    postgres::Schema,
+    protocol::{ApiError, Code},
+};
+
+pub(crate) static SCHEMA: Schema = Schema {
+    name: "ringway_control",
+    migrations: &[("V1__rings", include_str!("../../../migrations/control/V1__rings.sql"))],
+    // A manager that freezes inside a transaction loses its locks before it loses its session.
+    settings: "SET idle_in_transaction_session_timeout = '2s'; SET lock_timeout = '10s'; SET statement_timeout = '60s'",
+    patience: Duration::from_secs(65),
+};
+
+type Stored<T> = Result<T, ApiError>;
+
+fn unreadable(column: &str) -> ApiError {
+    Code::Unavailable.because(format!("a later release wrote the {column} of this record; upgrade this control"))
+}
+
+fn json<T: DeserializeOwned>(row: &Row, column: &str) -> Stored<T> {
+    row.try_get::<_, Json<T>>(column).map(|json| json.0).map_err(|_| unreadable(column))
+}
+
+fn word<T: std::str::FromStr>(row: &Row, column: &str) -> Stored<T> {
+    row.get::<_, &str>(column).parse().map_err(|_| unreadable(column))
+}
