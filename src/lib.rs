@@ -30,3 +30,7 @@ mod shard;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::main;
+
+#[cfg(all(feature = "cli", any(test, fuzzing)))]
+#[doc(hidden)]
+pub mod fuzzing;

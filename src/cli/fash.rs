@@ -25,6 +25,7 @@ use crate::{
 };
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub(super) struct Import {
     /// A ring that fash saved, or - for standard input
     #[arg(long, value_name = "FILE")]

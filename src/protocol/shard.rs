@@ -143,6 +143,8 @@ pub(crate) struct Stepped {
     pub stage: Stage,
     /// Rows handled, or in a catch-up, changes.
     pub rows: u32,
+    /// In a catch-up, how many changes were waiting, these included.
+    pub backlog: u32,
     /// Where the stage goes on. `None` once it has covered the range.
     pub next: Option<Point>,
     /// Where source and target were found to differ.
@@ -185,9 +187,10 @@ pub(crate) struct Changes {
     pub ids: Vec<i64>,
     pub points: Vec<Point>,
     pub rows: Vec<Row>,
-    pub more: bool,
+    /// How many changes there are in all, these included.
+    pub backlog: u32,
 }
-wire_struct!(Changes { ids, points, rows, more });
+wire_struct!(Changes { ids, points, rows, backlog });
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Taken {

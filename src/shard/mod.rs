@@ -3,6 +3,8 @@
 
 mod api;
 mod batch;
+#[cfg(test)]
+mod conformance;
 mod directive;
 mod metrics;
 mod purge;

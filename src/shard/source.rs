@@ -70,10 +70,10 @@ pub(super) async fn changes(store: &Store, pull: &Pull) -> Result<Changes, ApiEr
         return Ok(Changes::default());
     }
     let found = rows::at_points(&snapshot, &entries.iter().map(|(point, _)| *point).dedup().collect_vec()).await?;
-    let more = entries.len() == limit as usize || found.cut_after.is_some();
+    let backlog = if entries.len() < limit as usize { entries.len() as u32 } else { changes::count(&snapshot, pull.range).await? };
     entries.retain(|(point, _)| found.cut_after.is_none_or(|last| *point <= last));
     let (points, ids) = entries.into_iter().unzip();
-    Ok(Changes { ids, points, rows: found.valid_rows()?, more })
+    Ok(Changes { ids, points, rows: found.valid_rows()?, backlog })
 }
 
 /// Forgets changes that the target has committed.

@@ -62,7 +62,7 @@ pub(super) async fn step(store: &Store, directory: &Directory, step: &Step) -> R
 }
 
 fn stepped(stage: Stage, rows: usize, next: Option<Point>) -> Stepped {
-    Stepped { stage, rows: rows as u32, next, mismatch: None }
+    Stepped { stage, rows: rows as u32, backlog: 0, next, mismatch: None }
 }
 
 impl Transfer<'_> {
@@ -141,8 +141,8 @@ impl Transfer<'_> {
 
     async fn catch_up(self) -> Result<Stepped, ApiError> {
         let pull = self.pull(self.step.range);
-        let Changes { ids, points, rows, more } = self.source.pull("/v1/changes", &pull).await?;
-        let done = stepped(Stage::CatchUp, ids.len(), more.then_some(pull.range.start));
+        let Changes { ids, points, rows, backlog } = self.source.pull("/v1/changes", &pull).await?;
+        let done = Stepped { backlog, ..stepped(Stage::CatchUp, ids.len(), (backlog as usize > ids.len()).then_some(pull.range.start)) };
         if ids.is_empty() {
             return Ok(done);
         }

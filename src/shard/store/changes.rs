@@ -16,6 +16,11 @@ pub(in crate::shard) async fn first(
     Ok(rows.iter().map(|row| (Point::from_bigint(row.get(0)), row.get(1))).collect())
 }
 
+pub(in crate::shard) async fn count(db: &Connection, range: PointRange) -> Result<u32, DbError> {
+    let sql = "SELECT count(*) FROM changes WHERE point BETWEEN $1 AND $2";
+    Ok(u32::try_from(db.one(sql, &[&range.start.to_bigint(), &range.end.to_bigint()]).await?.get::<_, i64>(0)).unwrap_or(u32::MAX))
+}
+
 pub(in crate::shard) async fn points(db: &Connection, range: PointRange) -> Result<Vec<Point>, DbError> {
     let sql = "SELECT DISTINCT point FROM changes WHERE point BETWEEN $1 AND $2 ORDER BY point";
     Ok(db

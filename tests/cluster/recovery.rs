@@ -1,0 +1,220 @@
+//! Failover, restores and lost disks, each mended by the documented commands alone.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn trouble(cluster: &Cluster, words: &str) {
+    eventually("status shows the trouble", || cluster.run(&["status", "--check"]), |ran| ran.code == Some(1) && ran.out.contains(words));
+}
+
+fn all_is_well(cluster: &Cluster) {
+    cluster.run(&["verify"]).ok();
+    Traffic::start(cluster).stop().flawless();
+}
+
+#[test]
+fn a_synchronous_standby_is_promoted_in_the_middle_of_a_move() {
+    let mut cluster = Cluster::start(Options { separate_servers: true, ..Options::default() });
+    cluster.load(1000);
+    let standbys: Vec<_> = cluster.servers.iter().map(|server| server.synchronous_standby(server.port + 100)).collect();
+    for (process, standby) in cluster.controls.iter_mut().chain(&mut cluster.shards).zip(&standbys) {
+        let (hosts, database) = process.arguments[2].rsplit_once('/').unwrap();
+        let file = standby.data.with_extension("url");
+        std::fs::write(&file, format!("{hosts},{}/{database}\n", standby.process.address)).unwrap();
+        process.arguments.splice(1..3, ["--database-url-file".into(), file.to_str().unwrap().into()]);
+        process.restart_with(&["--pool-size", "6"]);
+    }
+    let traffic = Traffic::start(&cluster);
+    // The source's server, then control's, then the target's.
+    for (server, moment, weights) in [(2, "copying.after", [1.0, 0.0]), (0, "moving.before", [1.0, 1.0]), (1, "committed.before", [1.0, 0.0])] {
+        let failpoint = cluster.arm("control", moment);
+        let id = cluster.begin(&cluster.topology(&weights), "");
+        failpoint.wait();
+        cluster.servers[server].crash();
+        drop(failpoint);
+        if server == 0 {
+            cluster.add_proxy(&["--no-cache"]).start();
+        }
+        standbys[server].promote();
+        cluster.wait(id, "done");
+        traffic.flow();
+    }
+    traffic.stop().correct();
+    assert_eq!(cluster.dump().matches("\"bulk\"").count(), 1000);
+    all_is_well(&cluster);
+}
+
+#[test]
+fn pgbouncer_works_in_session_mode_and_transaction_mode_is_refused_at_start_up() {
+    let mut cluster = Cluster::start(Options::default());
+    let (host, users) = (cluster.host.clone(), cluster.file("users", "\"postgres\" \"\"\n"));
+    let pools = format!("* = host={host} port=5500\nhasty = host={host} port=5500 dbname=a pool_mode=transaction");
+    let config = format!("[databases]\n{pools}\n[pgbouncer]\nlisten_addr = {host}\nlisten_port = 6432\nunix_socket_dir =\nauth_type = trust\nauth_file = {users}\n");
+    let mut pooler = Process::new(cluster.dir(), "pgbouncer", &cluster.address(6432), || Postgres::unprivileged(tethered(program("pgbouncer"), "KILL")));
+    pooler.arguments = vec![cluster.file("pgbouncer.ini", config)];
+    pooler.spawn().wait_listening();
+    for process in cluster.controls.iter_mut().chain(&mut cluster.shards) {
+        process.arguments[2] = process.arguments[2].replace(":5500", ":6432");
+        process.restart_with(&[]);
+    }
+    let traffic = Traffic::start(&cluster);
+    cluster.reach(&cluster.topology(&[1.0]));
+    traffic.stop().flawless();
+    cluster.run(&["shard", "--listen", &cluster.address(7399), "--database-url", &format!("postgres://postgres@{host}:6432/hasty")]).fails_with("set pool_mode = session");
+}
+
+#[test]
+fn a_restored_shard_serves_nothing_until_it_is_adopted() {
+    let cluster = Cluster::start(Options { vnodes: 4, ..Options::default() });
+    let ([kept], [moved_away], data) = (cluster.paths_in(2), cluster.paths_in(3), cluster.data());
+    [&kept, &moved_away].iter().for_each(|path| _ = data.put(path, "\"backed up\"").is(201));
+    let backup = cluster.servers[0].back_up("b");
+    cluster.reach(&cluster.topology(&[3.0, 1.0]));
+    [&kept, &moved_away].iter().for_each(|path| _ = data.put(path, "\"later\"").is(200));
+    let id = cluster.stop_at(&[1.0, 0.0], "copying");
+
+    cluster.servers[0].replace("b", Some(&backup));
+    until("the restore is noticed with nobody asking", || data.get(&kept).status == 503);
+    trouble(&cluster, "pnode b: its database was restored");
+    cluster.order(id, "resume");
+    let held = &cluster.wait(id, "held")["held"];
+    assert_eq!((&held["code"], &held["next_command"]), (&json!("shard_restored"), &json!("ringway pnode recover b")));
+
+    let version = cluster.ring()["version"].clone();
+    assert!(cluster.run(&["pnode", "recover", "b"]).fails_with("--accept-data-loss").out.contains("8000000000000000-bfffffffffffffff"));
+    assert_eq!(cluster.ring()["version"], version);
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok();
+    assert_eq!([&kept, &moved_away].map(|path| data.get(path).json()), ["backed up", "later"]);
+    until("what it no longer owns is purged", || cluster.rows_on("b") == 1);
+    cluster.reach(&cluster.topology(&[1.0, 0.0]));
+    all_is_well(&cluster);
+}
+
+#[test]
+fn a_wiped_shard_never_answers_404_and_is_replaced_or_given_away() {
+    let mut cluster = Cluster::start(Options { shards: 3, weights: &[1.0; 3], vnodes: 6, proxies: 0, ..Options::default() });
+    cluster.add_proxy(&["--hold-timeout", "2s"]).start();
+    let ([safe], [wiped], [lost]) = (cluster.paths_in(0), cluster.paths_in(2), cluster.paths_in(4));
+    [&safe, &wiped, &lost].iter().for_each(|path| _ = cluster.data().put(path, "1").is(201));
+    cluster.servers[0].replace("b", None);
+    cluster.shards[2].kill();
+    trouble(&cluster, "its own was wiped or replaced");
+    cluster.data().get(&wiped).fails(503, "pnode_unavailable");
+
+    assert!(cluster.run(&["pnode", "recover", "c", "--accept-data-loss"]).fails_with("ringway pnode recover b").out.contains("EMPTY"));
+    assert!(cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok().contains("an empty database"));
+    assert_eq!([&safe, &wiped, &lost].map(|path| cluster.data().get(path).status), [200, 404, 404]);
+    assert_eq!(cluster.vnodes("pnode"), ["a", "a", "b", "b", "a", "b"]);
+    all_is_well(&cluster);
+}
+
+#[test]
+fn kept_rows_come_back_when_their_new_owner_is_lost_and_are_purged_in_the_end() {
+    let mut cluster = Cluster::start(Options { shards: 3, ..Options::default() });
+    cluster.load(500);
+    let objects = cluster.dump();
+    cluster.reach(&cluster.topology_with(&[1.0, 0.0, 1.0], json!({"purge_after": "1h"})));
+    cluster.verify();
+    cluster.shards[2].kill();
+    assert!(!cluster.run(&["pnode", "recover", "c", "--accept-data-loss"]).ok().contains("EMPTY"));
+    assert!(cluster.dump() == objects);
+    cluster.reach(&cluster.topology_with(&[1.0], json!({"purge_after": "1s"})));
+    until("the rows are purged, though their pnode has left", || cluster.rows_on("b") == 0);
+    all_is_well(&cluster);
+}
+
+#[test]
+fn a_restored_control_issues_no_old_version_again_and_is_recovered_from_the_fences() {
+    let mut cluster = Cluster::start(Options { vnodes: 4, ..Options::default() });
+    cluster.load(500);
+    let held_up = cluster.arm("control", "copying.before");
+    let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "max_parallel_moves=1");
+    held_up.wait();
+    let (backup, old_version) = (cluster.servers[0].back_up("control"), cluster.ring()["version"].clone());
+    drop(held_up);
+    cluster.wait(id, "done");
+    let (traffic, version) = (Traffic::start(&cluster), cluster.data().post("/refresh", json!({})).json()["ring_version"].as_u64().unwrap());
+
+    cluster.controls[0].kill();
+    cluster.servers[0].replace("control", Some(&backup));
+    cluster.controls[0].start();
+    assert_eq!(cluster.wait(id, "held")["held"]["code"], "control_restored");
+    trouble(&cluster, "ringway ring recover FILE");
+    cluster.request(json!({"kind": "split", "vnode": 0})).fails(409, "control_restored");
+    assert_eq!((&cluster.ring()["version"], &cluster.data().get("/status").json()["ring_version"]), (&old_version, &json!(version)));
+
+    cluster.feed(&["ring", "recover", "-"], cluster.topology(&[-1.0, 1.0]).to_string()).fails_with("list every pnode that held data");
+    cluster.feed(&["ring", "recover", "-"], cluster.topology(&[1.0, 0.0]).to_string()).ok();
+    assert!(cluster.ring()["version"].as_u64().unwrap() > version && cluster.vnodes("pnode") == ["a"; 4]);
+    cluster.reach(&cluster.topology(&[1.0, 1.0]));
+    traffic.stop().flawless();
+    all_is_well(&cluster);
+}
+
+#[test]
+fn a_lost_control_is_rebuilt_and_settles_a_move_at_any_phase() {
+    let cluster = Cluster::start(Options::default());
+    cluster.load(500);
+    let (ring_id, traffic) = (cluster.ring()["id"].clone(), Traffic::start(&cluster));
+    let topology = cluster.topology_with(&[1.0, 1.0], json!({"vnodes": 2}));
+    for (phase, owner) in [("copying", "b"), ("moving", "b"), ("committed", "a")] {
+        cluster.stop_at(&[1.0, 0.0], phase);
+        cluster.servers[0].replace("control", None);
+        until("control has started afresh", || cluster.api().get("/v1/managers").json()["managers"][0]["primary"] == true);
+        assert!(cluster.put_topology("default", &topology, "").fails(422, "preflight_failed").contains("ringway ring recover"));
+        cluster.feed(&["ring", "recover", "-"], topology.to_string()).ok();
+        assert_eq!((&cluster.ring()["id"], cluster.vnodes("pnode"), cluster.vnodes("state")), (&ring_id, vec![json!("a"), json!(owner)], vec![json!("writable"); 2]));
+        traffic.flow();
+        cluster.verify();
+    }
+    traffic.stop().correct();
+    assert_eq!(cluster.dump().matches("\"bulk\"").count(), 500);
+}
+
+/// Reads and acknowledges the whole queue.
+fn consume(cluster: &Cluster) -> Vec<Value> {
+    let (mut entries, mut marker) = (vec![], Some(String::new()));
+    while let Some(after) = marker {
+        let page = eventually("the queue answers", || cluster.api().get(&format!("/v1/rings/default/replaced?limit=50&marker={after}")), |reply| reply.status == 200).json();
+        entries.extend_from_slice(page["replaced"].as_array().unwrap());
+        marker = page["next_marker"].as_str().map(encode);
+    }
+    cluster.api().post("/v1/rings/default/replaced/ack", json!({"ids": entries.iter().map(|entry| &entry["id"]).collect::<Vec<_>>()})).is(200);
+    entries
+}
+
+#[test]
+fn the_queue_yields_every_replaced_document_and_never_a_live_one() {
+    let mut cluster = Cluster::start(Options { vnodes: 8, ..Options::default() });
+    let keeping = |cluster: &Cluster, weights: &[f64]| cluster.topology_with(weights, json!({"keep_replaced": true}));
+    cluster.reach(&keeping(&cluster, &[1.0, 1.0]));
+    let [path] = cluster.paths_in(7);
+    ["1", "1", "2"].iter().for_each(|doc| _ = cluster.data().put(&path, doc));
+    cluster.data().delete(&path).is(204);
+    assert_eq!(cluster.shards[1].metric("ringway_shard_replaced_queue_length"), 2.0);
+    assert_eq!(consume(&cluster).iter().map(|entry| json!([entry["doc_text"], entry["replaced_by_text"]])).collect::<Vec<_>>(), [json!(["1", "2"]), json!(["2", null])]);
+
+    let (traffic, mut entries) = (Traffic::start(&cluster), vec![]);
+    for (victim, weights) in [[0.0, 1.0], [1.0, 0.0], [1.0, 3.0]].iter().enumerate() {
+        let id = cluster.begin(&keeping(&cluster, weights), "max_parallel_moves=1");
+        traffic.flow();
+        cluster.shards[victim % 2].restart_with(&[]);
+        cluster.wait(id, "done");
+        entries.extend(consume(&cluster));
+    }
+    (0..5).for_each(|_| traffic.flow());
+    let report = traffic.stop().correct();
+    let id = cluster.begin(&keeping(&cluster, &[1.0]), "");
+    cluster.wait_detail(id, "pnode b: its queue of replaced documents is not empty");
+    entries.extend(consume(&cluster));
+    cluster.wait(id, "done");
+
+    let queued: HashSet<_> = entries.iter().map(|entry| entry["doc_text"].as_str().unwrap()).collect();
+    assert_eq!(queued.len(), entries.len(), "a move adds no entry");
+    assert!(!report.replaced.is_empty() && report.replaced.iter().all(|doc| queued.contains(&**doc)));
+    assert!(report.live.iter().all(|doc| !queued.contains(&**doc)));
+    assert_eq!(consume(&cluster).len(), 0);
+}

@@ -1,0 +1,126 @@
+//! A private PostgreSQL, whose default collation is not byte order.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use nix::sys::signal::Signal;
+use postgres::{Client, NoTls};
+
+use super::{Process, installation::Installation, until};
+
+static INSTALLATION: LazyLock<Installation> = LazyLock::new(|| Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap());
+
+pub struct Postgres {
+    pub process: Process,
+    pub data: PathBuf,
+    pub host: String,
+    pub port: u16,
+}
+
+impl Postgres {
+    fn at(dir: &Path, host: &str, port: u16, durable: bool) -> Self {
+        let (data, own_host) = (dir.join(format!("postgres-{port}")), host.to_owned());
+        assert!(INSTALLATION.make_dir(&data).unwrap(), "PostgreSQL's user cannot get into {}", dir.display());
+        let own_data = data.clone();
+        let mut process = Process::new(dir, &format!("postgres-{port}"), &format!("{host}:{port}"), move || INSTALLATION.server(&own_data, &own_host, port));
+        let tuning: &[_] = if durable { &["shared_buffers=2GB", "max_wal_size=8GB"] } else { &["shared_buffers=32MB", "fsync=off"] };
+        process.arguments = tuning.iter().chain(&["max_connections=300"]).flat_map(|setting| ["-c".into(), setting.to_string()]).collect();
+        Self { process, data, host: host.into(), port }
+    }
+
+    /// Without `durable` it survives the crash of any process, but not of the machine.
+    pub fn new(dir: &Path, host: &str, port: u16, durable: bool) -> Self {
+        let mut server = Self::at(dir, host, port, durable);
+        let options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync", "--wal-segsize=4", server.data.to_str().unwrap()];
+        let has_icu = INSTALLATION.run("initdb", options.iter().chain(&["--locale-provider=icu", "--icu-locale=en-US"])).is_ok();
+        if !has_icu {
+            INSTALLATION.run("initdb", options.iter().chain(&["--locale=en_US.UTF-8"])).unwrap();
+        }
+        fs::write(server.data.join("pg_hba.conf"), "host all all 127.0.0.0/8 trust\nhost replication all 127.0.0.0/8 trust\n").unwrap();
+        server.start();
+        server
+    }
+
+    /// From now on this one commits only what the standby has.
+    pub fn synchronous_standby(&self, port: u16) -> Self {
+        let mut standby = Self::at(self.data.parent().unwrap(), &self.host, port, false);
+        self.run("pg_basebackup", &["-R", "--no-sync", "-c", "fast", "-D", standby.data.to_str().unwrap()]);
+        standby.start();
+        self.sql("postgres", "ALTER SYSTEM SET synchronous_standby_names = '*'");
+        self.sql("postgres", "SELECT pg_reload_conf()");
+        until("the standby is synchronous", || self.count("postgres", "pg_stat_replication WHERE sync_state = 'sync'") == 1);
+        standby
+    }
+
+    pub fn promote(&self) {
+        self.sql("postgres", "SELECT pg_promote()");
+    }
+
+    pub fn bin(program: &str) -> PathBuf {
+        INSTALLATION.bin.join(program)
+    }
+
+    pub fn give(path: &Path) {
+        INSTALLATION.give(path).unwrap();
+    }
+
+    pub fn unprivileged(command: std::process::Command) -> std::process::Command {
+        INSTALLATION.unprivileged(command)
+    }
+
+    fn run(&self, program: &str, arguments: &[&str]) {
+        INSTALLATION.run(program, ["-h", &self.host, "-p", &self.port.to_string(), "-U", "postgres"].iter().chain(arguments)).unwrap();
+    }
+
+    pub fn start(&mut self) {
+        self.process.spawn();
+        until("PostgreSQL answers", || Client::connect(&self.url("postgres"), NoTls).is_ok());
+    }
+
+    /// Ends every one of its processes at once, with no checkpoint.
+    pub fn crash(&mut self) {
+        self.process.end(Signal::SIGQUIT);
+    }
+
+    pub fn url(&self, database: &str) -> String {
+        format!("postgres://postgres@{}:{}/{database}", self.host, self.port)
+    }
+
+    pub fn create(&self, database: &str) -> String {
+        self.sql("postgres", &format!("CREATE DATABASE {database}"));
+        self.url(database)
+    }
+
+    pub fn client(&self, database: &str) -> Client {
+        let mut client = Client::connect(&self.url(database), NoTls).unwrap();
+        client.batch_execute("SET search_path = ringway_shard, ringway_control, public").unwrap();
+        client
+    }
+
+    #[track_caller]
+    pub fn sql(&self, database: &str, sql: &str) {
+        self.client(database).batch_execute(sql).unwrap();
+    }
+
+    #[track_caller]
+    pub fn count(&self, database: &str, from: &str) -> i64 {
+        self.client(database).query_one(&format!("SELECT count(*) FROM {from}"), &[]).unwrap().get(0)
+    }
+
+    pub fn back_up(&self, database: &str) -> PathBuf {
+        let file = self.data.join(format!("{database}-{}.dump", fastrand::u32(..)));
+        self.run("pg_dump", &["-Fc", "-f", file.to_str().unwrap(), database]);
+        file
+    }
+
+    /// Puts a backup, or nothing, in the database's place, all at once.
+    pub fn replace(&self, database: &str, backup: Option<&Path>) {
+        self.create("incoming");
+        backup.into_iter().for_each(|file| self.run("pg_restore", &["-d", "incoming", file.to_str().unwrap()]));
+        self.sql("postgres", &format!("DROP DATABASE {database} WITH (FORCE)"));
+        self.sql("postgres", &format!("ALTER DATABASE incoming RENAME TO {database}"));
+    }
+}

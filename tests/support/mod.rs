@@ -1,0 +1,73 @@
+//! Real processes on real PostgreSQL, for the tests, the demo and the benchmarks. Each cluster has a
+//! loopback address of its own, and nothing outlives the program that started it.
+
+#![allow(dead_code, unused_imports, clippy::unwrap_used, reason = "each program uses a part of this, and a failure here should stop it")]
+
+mod cluster;
+mod database;
+mod http;
+#[path = "../../src/cli/dev/postgres.rs"]
+mod installation;
+mod nginx;
+mod process;
+mod relay;
+mod traffic;
+
+use std::{
+    fmt::Debug,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+pub use self::{
+    cluster::{Cluster, Options, Ran, SHARD_NAMES},
+    database::Postgres,
+    http::{Http, Reply, encode},
+    installation::tethered,
+    nginx::{nginx, program},
+    process::{Failpoint, Process},
+    relay::{Link, Relay},
+    traffic::{Report, Traffic},
+};
+
+pub const RINGWAY: &str = env!("CARGO_BIN_EXE_ringway");
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits for a condition, and on giving up shows the last value seen.
+#[track_caller]
+pub fn eventually<T: Debug>(what: &str, mut look: impl FnMut() -> T, holds: impl Fn(&T) -> bool) -> T {
+    let (since, mut pause) = (Instant::now(), Duration::from_millis(2));
+    loop {
+        let seen = look();
+        if holds(&seen) {
+            return seen;
+        }
+        assert!(since.elapsed() < PATIENCE, "gave up waiting until {what}; last seen: {seen:#?}");
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(40));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, holds: impl FnMut() -> bool) {
+    eventually(what, holds, |held| *held);
+}
+
+/// A file of outside test data. Without it the test is skipped, except in CI.
+pub fn shared(name: &str) -> Option<PathBuf> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared").join(name);
+    if !path.exists() {
+        assert!(std::env::var_os("CI").is_none(), "{} is missing", path.display());
+        // Not eprintln, which the test harness would swallow.
+        _ = std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: a test needs {}\n", path.display()).as_bytes());
+    }
+    path.exists().then_some(path)
+}
+
+pub fn json_lines(text: &str) -> Vec<serde_json::Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+pub fn setting<T: std::str::FromStr<Err: Debug>>(name: &str, default: T) -> T {
+    std::env::var(name).ok().filter(|text| !text.is_empty()).map_or(default, |text| text.parse().unwrap())
+}

@@ -1,0 +1,80 @@
+//! A TCP relay on loopback, whose link can be cut, slowed or made one-way.
+
+use std::{
+    io::{Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{Arc, Mutex},
+    thread::{sleep, spawn},
+    time::Duration,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Link {
+    Open,
+    /// Connections are closed.
+    Cut,
+    /// Nothing passes until the link opens, and then all of it does, late.
+    Stalled,
+    /// Requests arrive, and answers wait.
+    OneWay,
+    Slow,
+    Gone,
+}
+
+pub struct Relay {
+    pub address: String,
+    link: Arc<Mutex<Link>>,
+}
+
+fn pump(mut from: TcpStream, mut to: TcpStream, link: &Mutex<Link>, is_answer: bool) {
+    let mut buffer = vec![0; 1 << 16];
+    'open: while let Ok(count @ 1..) = from.read(&mut buffer) {
+        loop {
+            let now = *link.lock().unwrap();
+            match now {
+                Link::Cut | Link::Gone => break 'open,
+                Link::Stalled => sleep(Duration::from_millis(5)),
+                Link::OneWay if is_answer => sleep(Duration::from_millis(5)),
+                Link::Slow => break sleep(Duration::from_millis(fastrand::u64(..80))),
+                Link::Open | Link::OneWay => break,
+            }
+        }
+        if to.write_all(&buffer[..count]).is_err() {
+            break;
+        }
+    }
+    _ = to.shutdown(if is_answer || *link.lock().unwrap() == Link::Cut { Shutdown::Both } else { Shutdown::Write });
+}
+
+impl Relay {
+    pub fn new(address: &str, target: &str) -> Self {
+        let (listener, link, target) = (TcpListener::bind(address).unwrap(), Arc::new(Mutex::new(Link::Open)), target.to_owned());
+        let relay = Self { address: address.into(), link: Arc::clone(&link) };
+        spawn(move || {
+            for client in listener.incoming().flatten().take_while(|_| *link.lock().unwrap() != Link::Gone) {
+                let Ok(server) = TcpStream::connect(&target) else { continue };
+                for (from, to, is_answer) in [(&client, &server, false), (&server, &client, true)] {
+                    let (from, to, link) = (from.try_clone().unwrap(), to.try_clone().unwrap(), Arc::clone(&link));
+                    _ = to.set_nodelay(true);
+                    spawn(move || pump(from, to, &link, is_answer));
+                }
+            }
+        });
+        relay
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn set(&self, link: Link) {
+        *self.link.lock().unwrap() = link;
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.set(Link::Gone);
+        _ = TcpStream::connect(&self.address);
+    }
+}
