@@ -34,12 +34,16 @@ fn use_ring(ring: &Ring) {
 /// A delta, or a cache file, with its checksum mended so that the parser gets past it.
 fn ring_data(input: &[u8]) -> bool {
     let mended = [input, &xxhash_rust::xxh3::xxh3_64(input).to_be_bytes()].concat();
-    Ring::replay(None, &mended).map(|ring| (use_ring(&ring), Ring::replay(Some(&ring), input).map(|next| use_ring(&next)))).is_ok()
+    Ring::replay(None, &mended)
+        .map(|ring| (use_ring(&ring), Ring::replay(Some(&ring), input).map(|next| use_ring(&next))))
+        .is_ok()
 }
 
 fn upstream_answer(input: &[u8]) -> bool {
     let mut input = BytesMut::from(input);
-    let Ok(Some(mut answer)) = read_answer(&mut input, &http::Method::GET, &mut http::HeaderMap::new()) else { return false };
+    let Ok(Some(mut answer)) = read_answer(&mut input, &http::Method::GET, &mut http::HeaderMap::new()) else {
+        return false;
+    };
     while let Ok(Some(data)) = answer.framing.take(&mut input) {
         assert!(!data.is_empty());
     }
@@ -54,7 +58,12 @@ pub fn parse_anything(input: &[u8]) -> bool {
         0 => path::resource(text).is_ok_and(|found| found.is_some()),
         1 => path::listing_query("a".into(), None, text).is_ok(),
         2 => ring_data(input),
-        3 => round_trip::<Batch<Write>>(input) | round_trip::<Batch<Read>>(input) | round_trip::<Vec<Outcome>>(input) | round_trip::<Answer>(input),
+        3 => {
+            round_trip::<Batch<Write>>(input)
+                | round_trip::<Batch<Read>>(input)
+                | round_trip::<Vec<Outcome>>(input)
+                | round_trip::<Answer>(input)
+        }
         4 => round_trip::<Chunk>(input) | round_trip::<Changes>(input) | round_trip::<Summary>(input),
         5 => Fash::parse(text).and_then(|fash| fash.ring()).map(|ring| use_ring(&ring)).is_ok(),
         6 => Manifest::parse(input).is_ok(),
@@ -62,7 +71,8 @@ pub fn parse_anything(input: &[u8]) -> bool {
         8 => text::decode(input).is_ok_and(|text| parse::from_json(&text).is_ok()),
         9 => upstream_answer(input),
         10 => check_doc(input).is_ok(),
-        _ => http::HeaderValue::from_bytes(input).is_ok_and(|value| Conditions::of(&[(http::header::IF_MATCH, value)].into_iter().collect()).is_ok()),
+        _ => http::HeaderValue::from_bytes(input)
+            .is_ok_and(|value| Conditions::of(&[(http::header::IF_MATCH, value)].into_iter().collect()).is_ok()),
     }
 }
 
@@ -79,7 +89,10 @@ mod tests {
     fn samples() -> Vec<Vec<u8>> {
         let line = br#"{"account": "a", "bucket": "b", "name": "c", "etag": "e", "modified": "2020-01-01T00:00:00Z", "doc": [1]}"#;
         let (write, ring) = (line::parse(line).unwrap(), fixtures::ring(3, &[1.0, 1.0]).whole().encode());
-        let row = Row { key: write.key.clone(), object: Object { etag: "e".into(), modified: Default::default(), doc: "1".into() } };
+        let row = Row {
+            key: write.key.clone(),
+            object: Object { etag: "e".into(), modified: Default::default(), doc: "1".into() },
+        };
         let samples: [&[u8]; 12] = [
             b"/a/buckets/b%20c/objects/d/%C3%A9",
             b"prefix=a+b&delimiter=%2F&limit=10&include=doc",

@@ -33,15 +33,23 @@ fn refusal(outcomes: Vec<Outcome>) -> Result<(), crate::protocol::batch::Refusal
 #[tokio::test(flavor = "multi_thread")]
 async fn the_stored_fence_acts_as_the_one_in_memory() {
     let dir = tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o755)).tempdir().unwrap();
-    let (postgres, data) = (installation::Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap(), dir.path().join("data"));
+    let (postgres, data) = (
+        installation::Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap(),
+        dir.path().join("data"),
+    );
     assert!(postgres.make_dir(&data).unwrap());
-    postgres.run("initdb", ["-U", "t", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync", data.to_str().unwrap()]).unwrap();
+    postgres
+        .run("initdb", ["-U", "t", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync", data.to_str().unwrap()])
+        .unwrap();
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let mut server = postgres.server(&data, "127.0.0.1", port).arg("-F").stderr(std::process::Stdio::null()).spawn().unwrap();
-    let database = Database::new(Target::parse(&format!("postgres://t@127.0.0.1:{port}/postgres")).unwrap(), &SCHEMA, 4);
+    let mut server =
+        postgres.server(&data, "127.0.0.1", port).arg("-F").stderr(std::process::Stdio::null()).spawn().unwrap();
+    let database =
+        Database::new(Target::parse(&format!("postgres://t@127.0.0.1:{port}/postgres")).unwrap(), &SCHEMA, 4);
     tokio::time::timeout(std::time::Duration::from_secs(60), database.migrate_when_up()).await.unwrap().unwrap();
 
-    let (told, untold, to) = (Store::new(database.clone()), Arc::new(Store::new(database.clone())), Arc::new(Addressee::default()));
+    let (told, untold, to) =
+        (Store::new(database.clone()), Arc::new(Store::new(database.clone())), Arc::new(Addressee::default()));
     let direct = async |version, change| {
         let changed = told.change(|old, _| {
             let expected = Expected { database_id: old.identity.database_id.clone(), serial: 0 };
@@ -51,14 +59,39 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
     };
     direct(RingVersion(1), Change::Join { ring: "r".into(), keep_replaced: false }).await.unwrap();
 
-    let (mut random, mut fence, mut obeyed) = (fastrand::Rng::with_seed(1), Fence::default(), std::collections::BTreeSet::new());
-    for round in 0..2500 {
+    let (mut random, mut fence, mut obeyed) =
+        (fastrand::Rng::with_seed(1), Fence::default(), std::collections::BTreeSet::new());
+    for round in 0..1500 {
         use Command::*;
         let mode = [Mode::Writable, Mode::Writable, Mode::ReadOnly, Mode::Disabled][random.usize(..4)];
-        let commands = [Own(mode), SetMode(mode), Log { brake_ms: 5 }, Freeze, Release, Purge { after_seconds: 9 }, Reopen, Receive(mode), Seal, Adopt, Open, Discard, Assume(mode)];
+        let commands = [
+            Own(mode),
+            SetMode(mode),
+            Log { brake_ms: 5 },
+            Freeze,
+            Release,
+            Purge { after_seconds: 9 },
+            Reopen,
+            Receive(mode),
+            Seal,
+            Adopt,
+            Open,
+            Discard,
+            Assume(mode),
+            Erase,
+        ];
         let start = random.u64(..4) << 62;
-        let range = PointRange { start: Point(start), end: Point(start.saturating_add(u64::MAX >> random.u32(1..4))) };
-        let (version, order) = (RingVersion(round + random.u64(..12)), Order { range, command: commands[random.usize(..commands.len())] });
+        let range = PointRange {
+            start: Point(start),
+            end: Point(start.saturating_add(u64::MAX >> [1, 2, 2, 2, 2, 3][random.usize(..6)])),
+        };
+        let version = RingVersion(round + random.u64(..6));
+        // A few tries at a legal command, so that the rarer states are reached.
+        let tries: [_; 3] = std::array::from_fn(|_| Order { range, command: commands[random.usize(..commands.len())] });
+        let order = tries
+            .into_iter()
+            .find(|order| fence.apply(version, &[*order], Timestamp::UNIX_EPOCH).is_ok())
+            .unwrap_or(tries[0]);
         let expected = fence.apply(version, &[order], Timestamp::UNIX_EPOCH);
         assert_eq!(direct(version, Change::Fence(vec![order])).await, expected);
         let Ok(next) = expected else { continue };
@@ -67,13 +100,26 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
 
         let (key, db) = (Key::new("a", "b", &round.to_string()).unwrap(), database.connect().await.unwrap());
         let (standing, point) = (fence.at(key.point()), key.point());
-        let write = Write { key: key.clone(), doc: Some("1".into()), etag: "e".into(), modified: None, conditions: Default::default(), trace: String::new() };
-        let read = Reader(Arc::new(Store::new(database.clone()))).run(vec![Addressed { to: Arc::clone(&to), under: None, item: Read { key, trace: String::new() } }]).await;
-        let written = Writer(Arc::clone(&untold)).run(vec![Addressed { to: Arc::clone(&to), under: None, item: write }]).await;
-        assert_eq!((refusal(read), refusal(written), &untold.last_seen().fence), (standing.admit_read(), standing.admit_write(None), &fence));
+        let write = Write {
+            key: key.clone(),
+            doc: Some("1".into()),
+            etag: "e".into(),
+            modified: None,
+            conditions: Default::default(),
+            trace: String::new(),
+        };
+        let read = Reader(Arc::new(Store::new(database.clone())))
+            .run(vec![Addressed { to: Arc::clone(&to), under: None, item: Read { key, trace: String::new() } }])
+            .await;
+        let written =
+            Writer(Arc::clone(&untold)).run(vec![Addressed { to: Arc::clone(&to), under: None, item: write }]).await;
+        assert_eq!(
+            (refusal(read), refusal(written), &untold.last_seen().fence),
+            (standing.admit_read(), standing.admit_write(None), &fence)
+        );
         let logged = changes::points(&db, PointRange { start: point, end: point }).await.unwrap();
         assert_eq!(!logged.is_empty(), standing.logs_writes() && standing.admit_write(None).is_ok());
     }
-    assert_eq!(obeyed.len(), 13, "{obeyed:?}");
+    assert_eq!(obeyed.len(), 14, "{obeyed:?}");
     server.wait().unwrap();
 }

@@ -70,7 +70,11 @@ pub(super) async fn changes(store: &Store, pull: &Pull) -> Result<Changes, ApiEr
         return Ok(Changes::default());
     }
     let found = rows::at_points(&snapshot, &entries.iter().map(|(point, _)| *point).dedup().collect_vec()).await?;
-    let backlog = if entries.len() < limit as usize { entries.len() as u32 } else { changes::count(&snapshot, pull.range).await? };
+    let backlog = if entries.len() < limit as usize {
+        entries.len() as u32
+    } else {
+        changes::count(&snapshot, pull.range).await?
+    };
     entries.retain(|(point, _)| found.cut_after.is_none_or(|last| *point <= last));
     let (points, ids) = entries.into_iter().unzip();
     Ok(Changes { ids, points, rows: found.valid_rows()?, backlog })

@@ -142,7 +142,10 @@ impl Transfer<'_> {
     async fn catch_up(self) -> Result<Stepped, ApiError> {
         let pull = self.pull(self.step.range);
         let Changes { ids, points, rows, backlog } = self.source.pull("/v1/changes", &pull).await?;
-        let done = Stepped { backlog, ..stepped(Stage::CatchUp, ids.len(), (backlog as usize > ids.len()).then_some(pull.range.start)) };
+        let done = Stepped {
+            backlog,
+            ..stepped(Stage::CatchUp, ids.len(), (backlog as usize > ids.len()).then_some(pull.range.start))
+        };
         if ids.is_empty() {
             return Ok(done);
         }

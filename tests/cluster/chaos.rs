@@ -44,7 +44,10 @@ impl Model for Register {
         match *call {
             Call::Read(seen) => (seen == *state, *state),
             Call::Write(value, existed) => (existed.is_none_or(|existed| existed == state.is_some()), value),
-            Call::Swap(expected, value, swapped) => (swapped.is_none_or(|swapped| swapped == (expected == *state)), if expected == *state { Some(value) } else { *state }),
+            Call::Swap(expected, value, swapped) => (
+                swapped.is_none_or(|swapped| swapped == (expected == *state)),
+                if expected == *state { Some(value) } else { *state },
+            ),
         }
     }
 }
@@ -61,7 +64,10 @@ fn client(run: &Run, proxies: &[Http], mut random: Rng) -> History {
     let (mut history, mut last_read) = (History::new(), HashMap::new());
     while !run.over.load(Relaxed) {
         let number = run.requests.fetch_add(1, Relaxed);
-        let (proxy, path) = (&proxies[random.usize(..proxies.len())], format!("{BUCKET}/{:03}-{}", random.usize(..4) * 30, number / REQUESTS_A_GENERATION));
+        let (proxy, path) = (
+            &proxies[random.usize(..proxies.len())],
+            format!("{BUCKET}/{:03}-{}", random.usize(..4) * 30, number / REQUESTS_A_GENERATION),
+        );
         let (call_time, choice) = (run.since.elapsed().as_nanos() as i64, random.u8(..10));
         let known: Option<(u64, String)> = last_read.get(&path).cloned();
         let reply = match (choice, &known) {
@@ -71,12 +77,16 @@ fn client(run: &Run, proxies: &[Http], mut random: Rng) -> History {
             (_, Some((_, etag))) => proxy.with("if-match", etag).put(&path, number.to_string()),
             (_, None) => proxy.with("if-none-match", "*").put(&path, number.to_string()),
         };
-        let (return_time, answered) = (run.since.elapsed().as_nanos() as i64, matches!(reply.status, 200..300 | 404 | 412));
+        let (return_time, answered) =
+            (run.since.elapsed().as_nanos() as i64, matches!(reply.status, 200..300 | 404 | 412));
         assert!(answered || matches!(reply.status, 0 | 502..=504), "{reply:?}");
         let call = match choice {
             _ if reply.status == 503 || (reply.status == 0 && reply.text().contains("refused")) => None,
             0..4 => answered.then(|| Call::Read(reply.json().as_u64())),
-            4..7 => Some(Call::Write((choice != 6).then_some(number), answered.then_some(matches!(reply.status, 200 | 204)))),
+            4..7 => Some(Call::Write(
+                (choice != 6).then_some(number),
+                answered.then_some(matches!(reply.status, 200 | 204)),
+            )),
             _ => Some(Call::Swap(known.map(|(value, _)| value), number, answered.then_some(reply.status != 412))),
         };
         if let Some(Call::Read(value)) = call {
@@ -84,7 +94,18 @@ fn client(run: &Run, proxies: &[Http], mut random: Rng) -> History {
             last_read.extend(value.zip(reply.header("etag")).map(|seen| (path.clone(), seen)));
         }
         // A write with an unknown outcome may take effect at any later time.
-        history.extend(call.map(|op| (path, Operation { client_id: None, call_time, return_time: if answered { return_time } else { i64::MAX }, op, metadata: None })));
+        history.extend(call.map(|op| {
+            (
+                path,
+                Operation {
+                    client_id: None,
+                    call_time,
+                    return_time: if answered { return_time } else { i64::MAX },
+                    op,
+                    metadata: None,
+                },
+            )
+        }));
         thread::sleep(Duration::from_millis(if answered { random.u64(..12) } else { 50 }));
     }
     history
@@ -96,7 +117,9 @@ fn lister(run: &Run, proxies: &[Http], mut random: Rng) -> (u64, Vec<Vec<String>
     while !run.over.load(Relaxed) {
         let (mut names, mut marker) = (vec![], Some(String::new()));
         while let Some(after) = marker.clone().filter(|_| !run.over.load(Relaxed)) {
-            let page = proxies[random.usize(..proxies.len())].get(&format!("{BUCKET}?limit={}&marker={after}", random.usize(20..1000))).json();
+            let page = proxies[random.usize(..proxies.len())]
+                .get(&format!("{BUCKET}?limit={}&marker={after}", random.usize(20..1000)))
+                .json();
             if let Some(objects) = page["objects"].as_array() {
                 names.extend(objects.iter().map(|object| object["name"].as_str().unwrap().to_owned()));
                 marker = page["next_marker"].as_str().map(Into::into);
@@ -105,7 +128,11 @@ fn lister(run: &Run, proxies: &[Http], mut random: Rng) -> (u64, Vec<Vec<String>
         }
         if marker.is_none() {
             whole += 1;
-            wrong.extend((names.iter().filter(|name| !name.contains('-')).count() != LASTING || !names.is_sorted_by(|a, b| a < b)).then_some(names));
+            wrong.extend(
+                (names.iter().filter(|name| !name.contains('-')).count() != LASTING
+                    || !names.is_sorted_by(|a, b| a < b))
+                .then_some(names),
+            );
         }
     }
     (whole, wrong)
@@ -115,12 +142,25 @@ fn lister(run: &Run, proxies: &[Http], mut random: Rng) -> (u64, Vec<Vec<String>
 fn operator(run: &Run, controls: &[Http], urls: &[String], mut random: Rng) {
     while !run.over.load(Relaxed) {
         let api = &controls[random.usize(..controls.len())];
-        let pnodes: Vec<_> = urls.iter().zip(SHARD_NAMES).map(|(url, name)| json!({"name": name, "url": url, "weight": random.u8(..4)})).collect();
+        let pnodes: Vec<_> = urls
+            .iter()
+            .zip(SHARD_NAMES)
+            .map(|(url, name)| json!({"name": name, "url": url, "weight": random.u8(..4)}))
+            .collect();
         let topology = json!({"pnodes": pnodes, "vnodes": random.u8(16..28)});
         let reply = match random.u8(..40) {
-            0 => api.post(&format!("/v1/operations/{}/cancel", api.get("/v1/operations?limit=1").json()["operations"][0]["id"].as_u64().unwrap_or(1)), json!({})),
+            0 => api.post(
+                &format!(
+                    "/v1/operations/{}/cancel",
+                    api.get("/v1/operations?limit=1").json()["operations"][0]["id"].as_u64().unwrap_or(1)
+                ),
+                json!({}),
+            ),
             1 => api.post("/v1/rings/default/operations", json!({"kind": "split", "vnode": 0})),
-            _ => api.put(&format!("/v1/rings/default/topology?max_parallel_moves={}", random.u8(1..3)), topology.to_string()),
+            _ => api.put(
+                &format!("/v1/rings/default/topology?max_parallel_moves={}", random.u8(1..3)),
+                topology.to_string(),
+            ),
         };
         assert_ne!(reply.status, 500, "{reply:?}");
         thread::sleep(Duration::from_millis(150));
@@ -129,7 +169,8 @@ fn operator(run: &Run, controls: &[Http], urls: &[String], mut random: Rng) {
 
 fn break_something(cluster: &mut Cluster, relays: &[Relay], random: &mut Rng) -> String {
     let (kind, lasts) = (random.u8(..10), Duration::from_millis(random.u64(50..800) * [1, 1, 1, 6][random.usize(..4)]));
-    let mut processes: Vec<_> = cluster.controls.iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies).collect();
+    let mut processes: Vec<_> =
+        cluster.controls.iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies).collect();
     let process = processes.swap_remove(random.usize(..processes.len()));
     match kind {
         0..3 => {
@@ -151,7 +192,10 @@ fn break_something(cluster: &mut Cluster, relays: &[Relay], random: &mut Rng) ->
             format!("crashed PostgreSQL {}", server.port)
         }
         _ => {
-            let (relay, link) = (&relays[random.usize(..relays.len())], [Link::Cut, Link::Stalled, Link::OneWay, Link::Slow][random.usize(..4)]);
+            let (relay, link) = (
+                &relays[random.usize(..relays.len())],
+                [Link::Cut, Link::Stalled, Link::OneWay, Link::Slow][random.usize(..4)],
+            );
             relay.set(link);
             thread::sleep(lasts);
             relay.set(Link::Open);
@@ -166,38 +210,67 @@ fn check(history: &[Operation<Register>]) -> CheckResult {
 
 #[test]
 fn the_checker_refuses_a_lost_write_and_allows_a_late_one() {
-    let history = |write_returns| [(0, write_returns, Call::Write(Some(1), None)), (2, 3, Call::Read(None))].map(|(call_time, return_time, op)| Operation { client_id: None, call_time, return_time, op, metadata: None });
+    let history = |write_returns| {
+        [(0, write_returns, Call::Write(Some(1), None)), (2, 3, Call::Read(None))].map(
+            |(call_time, return_time, op)| Operation { client_id: None, call_time, return_time, op, metadata: None },
+        )
+    };
     assert_eq!((check(&history(1)), check(&history(i64::MAX))), (CheckResult::Illegal, CheckResult::Ok));
 }
 
 #[test]
 fn histories_are_linearizable_under_faults() {
-    let (seed, seconds, least_cutovers) = (setting("SEED", fastrand::u64(..)), setting("CHAOS_SECONDS", 20), setting("CHAOS_CUTOVERS", 10));
+    let (seed, seconds, least_cutovers) =
+        (setting("SEED", fastrand::u64(..)), setting("CHAOS_SECONDS", 20), setting("CHAOS_CUTOVERS", 10));
     let mut random = Rng::with_seed(seed);
-    let mut cluster = Cluster::start(Options { controls: 2, shards: 3, weights: &[], separate_servers: true, ..Options::default() });
-    let targets = cluster.shards.iter().chain(&cluster.controls).map(|process| &process.address).chain(cluster.servers.iter().map(|server| &server.process.address).take(2));
+    let mut cluster =
+        Cluster::start(Options { controls: 2, shards: 3, weights: &[], separate_servers: true, ..Options::default() });
+    let targets = cluster
+        .shards
+        .iter()
+        .chain(&cluster.controls)
+        .map(|process| &process.address)
+        .chain(cluster.servers.iter().map(|server| &server.process.address).take(2));
     let relays: Vec<_> = targets.zip(7300..).map(|(target, port)| Relay::new(&cluster.address(port), target)).collect();
-    for (process, (port, relay)) in [&mut cluster.controls[1], &mut cluster.shards[0]].into_iter().zip([(5500, &relays[5]), (5501, &relays[6])]) {
+    for (process, (port, relay)) in
+        [&mut cluster.controls[1], &mut cluster.shards[0]].into_iter().zip([(5500, &relays[5]), (5501, &relays[6])])
+    {
         process.arguments[2] = process.arguments[2].replace(&format!("{}:{port}", cluster.host), &relay.address);
         process.restart_with(&[]);
     }
     let urls: Vec<_> = relays[..3].iter().map(Relay::url).collect();
     cluster.reach(&json!({"vnodes": 20, "pnodes": [{"name": "a", "url": urls[0]}]}));
-    [3, 4].into_iter().for_each(|relay| cluster.add_proxy(&["--control", &relays[relay].url(), "--hold-timeout", "3s"]).start());
+    [3, 4]
+        .into_iter()
+        .for_each(|relay| cluster.add_proxy(&["--control", &relays[relay].url(), "--hold-timeout", "3s"]).start());
     (0..LASTING).for_each(|number| _ = cluster.data().put(&format!("{BUCKET}/{number:03}"), "0").is(201));
 
-    let impatient = |processes: &[Process]| processes.iter().map(|process| Http::within(&process.url(), Duration::from_secs(4))).collect::<Vec<_>>();
-    let (run, proxies, controls) = (&Run { since: Instant::now(), over: false.into(), requests: 0.into() }, &impatient(&cluster.proxies), &impatient(&cluster.controls));
-    let cutovers = |cluster: &Cluster| cluster.servers[0].count("control", "ring_versions WHERE summary LIKE 'committed%'");
+    let impatient = |processes: &[Process]| {
+        processes.iter().map(|process| Http::within(&process.url(), Duration::from_secs(4))).collect::<Vec<_>>()
+    };
+    let (run, proxies, controls) = (
+        &Run { since: Instant::now(), over: false.into(), requests: 0.into() },
+        &impatient(&cluster.proxies),
+        &impatient(&cluster.controls),
+    );
+    let cutovers =
+        |cluster: &Cluster| cluster.servers[0].count("control", "ring_versions WHERE summary LIKE 'committed%'");
     let (mut faults, mut seeds) = (vec![], random.fork());
     let (history, (listings, wrong_listings)) = thread::scope(|scope| {
-        let clients: Vec<_> = (0..5).map(|_| seeds.fork()).map(|random| scope.spawn(move || client(run, proxies, random))).collect();
+        let clients: Vec<_> =
+            (0..5).map(|_| seeds.fork()).map(|random| scope.spawn(move || client(run, proxies, random))).collect();
         let (for_lister, for_operator, urls) = (seeds.fork(), seeds.fork(), &urls);
         let lister = scope.spawn(move || lister(run, proxies, for_lister));
         scope.spawn(move || operator(run, controls, urls, for_operator));
         let storm = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            while run.since.elapsed().as_secs() < seconds || (cutovers(&cluster) < least_cutovers && run.since.elapsed().as_secs() < seconds + 300) {
-                faults.push(format!("{:?}: {}", run.since.elapsed(), break_something(&mut cluster, &relays, &mut random)));
+            while run.since.elapsed().as_secs() < seconds
+                || (cutovers(&cluster) < least_cutovers && run.since.elapsed().as_secs() < seconds + 300)
+            {
+                faults.push(format!(
+                    "{:?}: {}",
+                    run.since.elapsed(),
+                    break_something(&mut cluster, &relays, &mut random)
+                ));
                 thread::sleep(Duration::from_millis(random.u64(..1500)));
             }
         }));
@@ -207,23 +280,47 @@ fn histories_are_linearizable_under_faults() {
     });
 
     let unfinished = || cluster.api().get("/v1/health").json()["operations"].clone();
-    let left = eventually("every operation has stopped", unfinished, |left| left.as_array().is_some_and(|left| left.iter().all(|operation| operation["state"] == "held")));
-    let (count, unknown) = (history.len(), history.iter().filter(|(_, operation)| operation.return_time == i64::MAX).count());
+    let left = eventually("every operation has stopped", unfinished, |left| {
+        left.as_array().is_some_and(|left| left.iter().all(|operation| operation["state"] == "held"))
+    });
+    let (count, unknown) =
+        (history.len(), history.iter().filter(|(_, operation)| operation.return_time == i64::MAX).count());
     let mut by_key = HashMap::<_, Vec<_>>::new();
     history.into_iter().for_each(|(key, operation)| by_key.entry(key).or_default().push(operation));
     for (key, operations) in &mut by_key {
         let call_time = run.since.elapsed().as_nanos() as i64;
-        let last = eventually("a key can be read at the end", || cluster.data().get(key), |reply| matches!(reply.status, 200 | 404));
-        operations.push(Operation { client_id: None, call_time, return_time: run.since.elapsed().as_nanos() as i64, op: Call::Read(last.json().as_u64()), metadata: None });
+        let last = eventually(
+            "a key can be read at the end",
+            || cluster.data().get(key),
+            |reply| matches!(reply.status, 200 | 404),
+        );
+        operations.push(Operation {
+            client_id: None,
+            call_time,
+            return_time: run.since.elapsed().as_nanos() as i64,
+            op: Call::Read(last.json().as_u64()),
+            metadata: None,
+        });
     }
     let bad: Vec<_> = by_key.iter().filter(|(_, operations)| check(operations) != CheckResult::Ok).collect();
     if !bad.is_empty() || !wrong_listings.is_empty() || left != json!([]) {
         cluster.file("failure.txt", format!("seed {seed}\n{left:#}\n{faults:#?}\n{wrong_listings:?}\n{bad:#?}"));
         cluster.file("history.txt", format!("{by_key:?}"));
-        panic!("seed {seed}: {} keys, {} listings and {left} are wrong; the history and logs are in {}", bad.len(), wrong_listings.len(), cluster.keep_files().display());
+        panic!(
+            "seed {seed}: {} keys, {} listings and {left} are wrong; the history and logs are in {}",
+            bad.len(),
+            wrong_listings.len(),
+            cluster.keep_files().display()
+        );
     }
     cluster.verify();
-    let (cutovers, rollbacks) = (cutovers(&cluster), cluster.servers[0].count("control", "ring_versions WHERE summary LIKE 'rolling%'"));
-    println!("seed {seed}: {:.0?}, {} faults, {cutovers} cutovers, {rollbacks} rollbacks, {count} requests ({unknown} unknown) on {} keys, {listings} listings", run.since.elapsed(), faults.len(), by_key.len());
+    let (cutovers, rollbacks) =
+        (cutovers(&cluster), cluster.servers[0].count("control", "ring_versions WHERE summary LIKE 'rolling%'"));
+    println!(
+        "seed {seed}: {:.0?}, {} faults, {cutovers} cutovers, {rollbacks} rollbacks, {count} requests ({unknown} unknown) on {} keys, {listings} listings",
+        run.since.elapsed(),
+        faults.len(),
+        by_key.len()
+    );
     assert!(cutovers >= least_cutovers && listings > 0);
 }

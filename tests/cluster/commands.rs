@@ -10,15 +10,23 @@ use crate::support::*;
 fn as_people_save_it(text: &str) -> Vec<Vec<u8>> {
     let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
     let (marked, windows) = (format!("\u{feff}{text}"), text.replace('\n', "\r\n"));
-    let plain = [marked.clone(), windows.clone(), format!("\n{}\n", text.replace('\n', "\n\n")), text.trim_end().into()].map(String::into_bytes);
-    [&plain[..], &[utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), utf16(&windows, u16::to_le_bytes)]].concat()
+    let plain =
+        [marked.clone(), windows.clone(), format!("\n{}\n", text.replace('\n', "\n\n")), text.trim_end().into()]
+            .map(String::into_bytes);
+    [
+        &plain[..],
+        &[utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), utf16(&windows, u16::to_le_bytes)],
+    ]
+    .concat()
 }
 
 #[test]
 fn topology_files_read_the_same_however_they_were_saved() {
     let cluster = Cluster::start(Options::default());
     let (a, b) = (cluster.shards[0].url(), cluster.shards[1].url());
-    let toml = format!("# two\nvnodes = 2.0\n[[pnodes]]\nname = \"b\"\nurl = \"{b}/\"\nweight = 1\n[[pnodes]]\nname = \"a\"\nurl = [\"{a}\"]\n");
+    let toml = format!(
+        "# two\nvnodes = 2.0\n[[pnodes]]\nname = \"b\"\nurl = \"{b}/\"\nweight = 1\n[[pnodes]]\nname = \"a\"\nurl = [\"{a}\"]\n"
+    );
     for text in [format!("{:#}\n", cluster.topology(&[1.0, 1.0])), toml.clone()] {
         for saved in as_people_save_it(&text) {
             assert_eq!(cluster.feed(&["plan", "-", "--json"], saved).json()["unchanged"], true);
@@ -48,10 +56,16 @@ fn load_and_dump_keep_every_byte_and_report_bad_lines_by_number() {
         assert_eq!(cluster.dump(), dump);
     }
 
-    let line = |doc: &str| format!("{{\"account\": \"t\", \"bucket\": \"b\", \"name\": \"n\", \"doc\": {doc}}}\n").into_bytes();
-    let mixed = [line("1"), line("{"), b"\n\xff\n".into(), line(&format!("\"{}\"", "x".repeat(9 << 20))), line("2")].concat();
+    let line = |doc: &str| {
+        format!("{{\"account\": \"t\", \"bucket\": \"b\", \"name\": \"n\", \"doc\": {doc}}}\n").into_bytes()
+    };
+    let mixed =
+        [line("1"), line("{"), b"\n\xff\n".into(), line(&format!("\"{}\"", "x".repeat(9 << 20))), line("2")].concat();
     let loaded = cluster.feed(&["load", "-"], mixed).fails_with("3 lines were not loaded");
-    assert!(["line 2: ", "line 4: it is not UTF-8", "line 5: it is longer"].iter().all(|words| loaded.err.contains(words)), "{loaded:?}");
+    assert!(
+        ["line 2: ", "line 4: it is not UTF-8", "line 5: it is longer"].iter().all(|words| loaded.err.contains(words)),
+        "{loaded:?}"
+    );
     assert_eq!(cluster.data().get("/t/buckets/b/objects/n").text(), "2");
 
     cluster.load(5000);
@@ -68,15 +82,71 @@ fn load_and_dump_keep_every_byte_and_report_bad_lines_by_number() {
 
 #[test]
 fn the_api_documents_are_current() {
-    for (flags, file) in [(&["openapi"][..], include_str!("../../api/openapi.json")), (&["openapi", "--webhook"], include_str!("../../api/webhook.json"))] {
+    for (flags, file) in [
+        (&["openapi"][..], include_str!("../../api/openapi.json")),
+        (&["openapi", "--webhook"], include_str!("../../api/webhook.json")),
+    ] {
         assert!(Ran::of(Command::new(RINGWAY).args(flags), b"").ok() == file, "run `make api`");
     }
 }
 
 #[test]
 fn completions_and_help_are_there_for_every_command() {
-    let run = |arguments: &[&str]| Ran::of(Command::new(RINGWAY).args(arguments).env("RINGWAY_TOKEN", "hunter2"), b"").ok();
+    let run =
+        |arguments: &[&str]| Ran::of(Command::new(RINGWAY).args(arguments).env("RINGWAY_TOKEN", "hunter2"), b"").ok();
     assert!(["bash", "zsh", "fish"].iter().all(|shell| run(&["completions", shell]).contains("accept-data-loss")));
     let help = run(&["proxy", "--help"]);
-    assert!(help.contains("RINGWAY_HOLD_TIMEOUT") && help.contains("Example") && !help.contains("hunter2") && !help.contains('\x1b'));
+    assert!(
+        help.contains("RINGWAY_HOLD_TIMEOUT")
+            && help.contains("Example")
+            && !help.contains("hunter2")
+            && !help.contains('\x1b')
+    );
+}
+
+/// Control calls the URLs that it is given, so the schema is narrowed to this cluster's own, and
+/// control gets only requests that fit it.
+#[test]
+#[ignore = "`make schemathesis` runs it"]
+fn schemathesis_finds_no_500_and_no_answer_outside_the_schema() {
+    let cluster = Cluster::start(Options { vnodes: 8, ..Options::default() });
+    cluster.load(50);
+    let mut api: serde_json::Value = serde_json::from_str(include_str!("../../api/openapi.json")).unwrap();
+    let urls = json!({"enum": cluster.shards.iter().map(Process::url).collect::<Vec<_>>()});
+    let schemas = &mut api["components"]["schemas"];
+    (schemas["Urls"], schemas["Topology"]["properties"]["webhook"], schemas["Registration"]["properties"]["url"]) =
+        (json!({"anyOf": [urls, {"type": "array", "items": urls}]}), json!({"type": "null"}), urls);
+    schemas["Topology"]["properties"]["vnodes"]["maximum"] = 64.into();
+    let config = "[parameters]\n\"path.ring\" = \"default\"\n[checks.not_a_server_error]\nexpected-statuses = [\"2xx\", \"3xx\", \"4xx\", \"503\"]\n";
+    let (config, schema) = (cluster.file("schemathesis.toml", config), cluster.file("openapi.json", api.to_string()));
+    let checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance";
+    for (filter, process, mode) in
+        [("--include-tag=proxy", &cluster.proxies[0], "all"), ("--exclude-tag=proxy", &cluster.controls[0], "positive")]
+    {
+        let mut run = Command::new(std::env::var_os("SCHEMATHESIS").unwrap());
+        run.args([
+            "--config-file",
+            &config,
+            "run",
+            &schema,
+            filter,
+            "--url",
+            &process.url(),
+            "--checks",
+            checks,
+            "--mode",
+            mode,
+            "--phases",
+            "fuzzing",
+            "--max-examples",
+            "40",
+        ]);
+        assert!(
+            run.args(["--request-timeout", "70", "--suppress-health-check", "all"])
+                .current_dir(cluster.dir())
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
 }

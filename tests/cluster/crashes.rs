@@ -9,9 +9,14 @@ fn at_every_phase(kill: fn(&mut Cluster, usize, usize), revive: fn(&mut Cluster)
     let (before, traffic) = (cluster.dump(), Traffic::start(&cluster));
     for phase in ["copying", "read_only", "moving", "committed", "writable", "rolling_back"] {
         for moment in ["before", "after"] {
-            let (source, target, weights) = if cluster.vnodes("pnode")[1] == "b" { (1, 0, [1.0, 0.0]) } else { (0, 1, [1.0, 1.0]) };
+            let (source, target, weights) =
+                if cluster.vnodes("pnode")[1] == "b" { (1, 0, [1.0, 0.0]) } else { (0, 1, [1.0, 1.0]) };
             let failpoint = cluster.arm("control", &format!("{phase}.{moment}"));
-            let id = if phase == "rolling_back" { cluster.stop_at(&weights, "moving") } else { cluster.begin(&cluster.topology(&weights), "") };
+            let id = if phase == "rolling_back" {
+                cluster.stop_at(&weights, "moving")
+            } else {
+                cluster.begin(&cluster.topology(&weights), "")
+            };
             (phase == "rolling_back").then(|| cluster.order(id, "cancel"));
             failpoint.wait();
             kill(&mut cluster, source, target);
@@ -26,11 +31,19 @@ fn at_every_phase(kill: fn(&mut Cluster, usize, usize), revive: fn(&mut Cluster)
         }
     }
     traffic.stop().correct();
-    assert_eq!(cluster.dump().lines().filter(|line| line.contains("\"bulk\"")).collect::<Vec<_>>(), before.lines().collect::<Vec<_>>());
+    assert_eq!(
+        cluster.dump().lines().filter(|line| line.contains("\"bulk\"")).collect::<Vec<_>>(),
+        before.lines().collect::<Vec<_>>()
+    );
 }
 
 fn restart_processes(cluster: &mut Cluster) {
-    cluster.controls.iter_mut().chain(&mut cluster.shards).filter(|process| !process.is_running()).for_each(Process::start);
+    cluster
+        .controls
+        .iter_mut()
+        .chain(&mut cluster.shards)
+        .filter(|process| !process.is_running())
+        .for_each(Process::start);
 }
 
 fn restart_databases(cluster: &mut Cluster) {

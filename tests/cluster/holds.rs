@@ -12,9 +12,17 @@ fn on_insert(cluster: &Cluster, shard: &str, statement: &str) {
 #[track_caller]
 fn assert_held(cluster: &Cluster, id: u64, code: &str, next_command: &str) {
     let held = &cluster.wait(id, "held")["held"];
-    assert_eq!((&held["code"], &held["next_command"], held["since"].is_string()), (&json!(code), &json!(next_command), true));
-    assert_eq!((cluster.vnodes("pnode"), cluster.vnodes("state")), (vec![json!("a"), json!("b")], vec![json!("writable"); 2]));
-    assert!(cluster.run(&["status", "--check"]).fails_with("trouble").out.starts_with(&format!("TROUBLE: operation {id}")));
+    assert_eq!(
+        (&held["code"], &held["next_command"], held["since"].is_string()),
+        (&json!(code), &json!(next_command), true)
+    );
+    assert_eq!(
+        (cluster.vnodes("pnode"), cluster.vnodes("state")),
+        (vec![json!("a"), json!("b")], vec![json!("writable"); 2])
+    );
+    assert!(
+        cluster.run(&["status", "--check"]).fails_with("trouble").out.starts_with(&format!("TROUBLE: operation {id}"))
+    );
     cluster.run(&["operation", "watch", &id.to_string()]).fails_with(next_command);
 }
 
@@ -23,10 +31,19 @@ fn one_altered_byte_on_the_target_is_caught_before_ownership_changes() {
     let cluster = Cluster::start(Options::default());
     cluster.load(500);
     let before = cluster.dump();
-    let alterations = ["doc = set_byte(doc, 5, 55 + (get_byte(doc, 5) = 55)::int)", "etag = 'x' || substr(etag, 2)", "modified = modified + '1 microsecond'", "name = name || '!'"];
+    let alterations = [
+        "doc = set_byte(doc, 5, 55 + (get_byte(doc, 5) = 55)::int)",
+        "etag = 'x' || substr(etag, 2)",
+        "modified = modified + '1 microsecond'",
+        "name = name || '!'",
+    ];
     for (moment, alteration) in ["compare", "copying", "read_only", "moving"].into_iter().zip(alterations) {
         let comparing = cluster.arm("a", if moment == "compare" { "compare" } else { "nothing" });
-        let id = if moment == "compare" { cluster.begin(&cluster.topology(&[1.0, 0.0]), "") } else { cluster.stop_at(&[1.0, 0.0], moment) };
+        let id = if moment == "compare" {
+            cluster.begin(&cluster.topology(&[1.0, 0.0]), "")
+        } else {
+            cluster.stop_at(&[1.0, 0.0], moment)
+        };
         (moment == "compare").then(|| comparing.wait());
         cluster.sql("a", &format!("UPDATE objects SET {alteration} WHERE point = (SELECT max(point) FROM objects)"));
         let rolled_back = cluster.arm("control", "rolling_back.after");
@@ -69,7 +86,12 @@ fn a_foreign_database_holds_and_a_change_of_url_mends_it_while_held() {
 
     let mut topology = cluster.topology(&[1.0, 0.0]);
     topology["pnodes"][0]["url"] = cluster.shards[2].url().into();
-    assert!(cluster.put_topology("default", &topology, "").fails(422, "preflight_failed").contains("pnode a: its address leads to an empty database"));
+    assert!(
+        cluster
+            .put_topology("default", &topology, "")
+            .fails(422, "preflight_failed")
+            .contains("pnode a: its address leads to an empty database")
+    );
     cluster.shards[2].arguments[2] = own;
     cluster.shards[2].restart_with(&[]);
     assert_eq!(cluster.begin(&topology, ""), id);
@@ -97,15 +119,26 @@ fn verify_finds_each_kind_of_fault_and_the_patrol_finds_a_wrong_fence() {
     let cluster = Cluster::start(Options::default());
     cluster.load(100);
     let stray = "INSERT INTO objects VALUES (POINT, now(), 'x', 'y', 'z', 'e', '1')";
-    let point = u64::from_str_radix(cluster.api().get("/v1/rings/default/lookup?account=x&bucket=y&name=z").json()["point"].as_str().unwrap(), 16).unwrap();
+    let point = u64::from_str_radix(
+        cluster.api().get("/v1/rings/default/lookup?account=x&bucket=y&name=z").json()["point"].as_str().unwrap(),
+        16,
+    )
+    .unwrap();
     let (other, stored) = (if point >> 63 == 0 { "b" } else { "a" }, (point ^ 1 << 63).cast_signed());
-    for (sql, words) in [(stray.replace("POINT", "5"), "is stored at point"), (stray.replace("POINT", &stored.to_string()), "is left over")] {
+    for (sql, words) in [
+        (stray.replace("POINT", "5"), "is stored at point"),
+        (stray.replace("POINT", &stored.to_string()), "is left over"),
+    ] {
         cluster.sql(other, &sql);
         cluster.run(&["verify"]).fails_with(words);
         cluster.sql(other, "DELETE FROM objects WHERE account = 'x'");
     }
     cluster.sql("b", "UPDATE fences SET hold = 'frozen' WHERE hold = 'owned'; UPDATE identity SET stamp = 1");
-    eventually("the patrol notices", || cluster.events("pnode_unwell"), |events| events.iter().any(|event| event["code"] == "fence_mismatch"));
+    eventually(
+        "the patrol notices",
+        || cluster.events("pnode_unwell"),
+        |events| events.iter().any(|event| event["code"] == "fence_mismatch"),
+    );
     cluster.run(&["verify"]).fails_with("pnode b: its fence for 8000000000000000-ffffffffffffffff is frozen");
     assert!(cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok().contains("no sign of a restore"));
     cluster.run(&["verify"]).ok();
@@ -116,6 +149,9 @@ fn verify_finds_each_kind_of_fault_and_the_patrol_finds_a_wrong_fence() {
 fn the_runbook_has_every_code() {
     let api: serde_json::Value = serde_json::from_str(include_str!("../../api/openapi.json")).unwrap();
     for code in api["components"]["schemas"]["HoldCode"]["enum"].as_array().unwrap() {
-        assert!(include_str!("../../docs/operations.md").contains(&format!("| `{}` |", code.as_str().unwrap())), "{code}");
+        assert!(
+            include_str!("../../docs/operations.md").contains(&format!("| `{}` |", code.as_str().unwrap())),
+            "{code}"
+        );
     }
 }

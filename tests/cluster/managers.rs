@@ -16,17 +16,28 @@ fn managers(cluster: &Cluster) -> Vec<Value> {
 
 /// Waits until each manager has `share` operations, and gives each operation's owner.
 fn spread(cluster: &Cluster, count: usize, share: usize) -> BTreeMap<u64, String> {
-    let even = |managers: &Vec<Value>| managers.len() == count && managers.iter().all(|manager| manager["assigned"].as_array().unwrap().len() == share);
+    let even = |managers: &Vec<Value>| {
+        managers.len() == count && managers.iter().all(|manager| manager["assigned"].as_array().unwrap().len() == share)
+    };
     let managers = eventually("the spread is even", || managers(cluster), even);
-    managers.iter().flat_map(|manager| manager["assigned"].as_array().unwrap().iter().map(|id| (id.as_u64().unwrap(), manager["id"].to_string()))).collect()
+    managers
+        .iter()
+        .flat_map(|manager| {
+            manager["assigned"].as_array().unwrap().iter().map(|id| (id.as_u64().unwrap(), manager["id"].to_string()))
+        })
+        .collect()
 }
 
 fn assert_one_primary_at_a_time(cluster: &Cluster) {
     let mut primaries = BTreeMap::new();
     for event in cluster.events("") {
         match event["kind"].as_str().unwrap() {
-            "primary_elected" => assert_eq!(primaries.insert(event["group"].to_string(), event["manager"].clone()), None, "{event}"),
-            "primary_lost" => assert_eq!(primaries.remove(&event["group"].to_string()).as_ref(), Some(&event["manager"])),
+            "primary_elected" => {
+                assert_eq!(primaries.insert(event["group"].to_string(), event["manager"].clone()), None, "{event}")
+            }
+            "primary_lost" => {
+                assert_eq!(primaries.remove(&event["group"].to_string()).as_ref(), Some(&event["manager"]))
+            }
             "operation_assigned" => assert!(primaries.values().any(|primary| *primary == event["primary"]), "{event}"),
             _ => {}
         }
@@ -39,14 +50,24 @@ fn sixty_operations_spread_evenly_and_as_few_as_possible_change_hands() {
     let mut cluster = Cluster::start(Options { controls: 3, shards: 6, weights: &[], ..Options::default() });
     let (mut blockers, mut waiting) = (vec![], vec![]);
     for (number, ring) in ["r0", "r1", "r2"].into_iter().enumerate() {
-        let topology = |last: f64| cluster.topology_with(&[&vec![-1.0; 2 * number][..], &[1.0, last]].concat(), json!({"vnodes": 2}));
+        let topology = |last: f64| {
+            cluster.topology_with(&[&vec![-1.0; 2 * number][..], &[1.0, last]].concat(), json!({"vnodes": 2}))
+        };
         let start = |reply: Reply| reply.is(202).json()["id"].as_u64().unwrap();
         cluster.wait(start(cluster.put_topology(ring, &topology(1.0), "")), "done");
         blockers.push(start(cluster.put_topology(ring, &topology(0.0), "pause_at=copying")));
         cluster.wait(blockers[number], "paused");
-        waiting.extend((0..19).map(|_| start(cluster.controls[number].http.post(&format!("/v1/rings/{ring}/operations"), json!({"kind": "split", "vnode": 1})))));
+        waiting.extend((0..19).map(|_| {
+            start(
+                cluster.controls[number]
+                    .http
+                    .post(&format!("/v1/rings/{ring}/operations"), json!({"kind": "split", "vnode": 1})),
+            )
+        }));
     }
-    let changes = |before: &BTreeMap<u64, String>, after: &BTreeMap<u64, String>| after.iter().filter(|(id, owner)| before[id] != **owner).count();
+    let changes = |before: &BTreeMap<u64, String>, after: &BTreeMap<u64, String>| {
+        after.iter().filter(|(id, owner)| before[id] != **owner).count()
+    };
     let three = spread(&cluster, 3, 20);
     assert_eq!((three.len(), cluster.controls[1].metric("ringway_control_assigned_operations")), (60, 20.0));
     assert_eq!(cluster.controls.iter().map(|control| control.metric("ringway_control_primary")).sum::<f64>(), 1.0);
@@ -56,7 +77,10 @@ fn sixty_operations_spread_evenly_and_as_few_as_possible_change_hands() {
     let two = spread(&cluster, 2, 30);
     cluster.add_control(&[]).start();
     assert_eq!((changes(&three, &two), changes(&two, &spread(&cluster, 3, 20))), (20, 20));
-    assert_eq!(cluster.events("manager_left").iter().map(|event| &event["message"]).collect::<Vec<_>>(), ["it shut down"]);
+    assert_eq!(
+        cluster.events("manager_left").iter().map(|event| &event["message"]).collect::<Vec<_>>(),
+        ["it shut down"]
+    );
 
     blockers.iter().for_each(|id| cluster.order(*id, "resume"));
     waiting.iter().chain(&blockers).for_each(|id| _ = cluster.wait(*id, "done"));
@@ -72,12 +96,20 @@ fn lose_the_owner_at_each_phase(freeze: bool) {
         let pid = failpoint.wait();
         let owner = cluster.controls.iter().position(|control| control.pid() == pid).unwrap();
         cluster.controls.swap(owner, 1);
-        if freeze { cluster.controls[1].freeze() } else { cluster.controls[1].kill() }
+        if freeze {
+            cluster.controls[1].freeze()
+        } else {
+            cluster.controls[1].kill()
+        }
         drop(failpoint);
         assert_eq!(cluster.wait(id, "done")["owner"], *cluster.controls[0].address);
         assert!(cluster.run(&["ring", "list"]).ok().contains("default"), "the commands pass over a control that hangs");
 
-        let fences = || ["a", "b"].map(|shard| cluster.servers[0].client(shard).query_one("SELECT serial FROM identity", &[]).unwrap().get::<_, i64>(0));
+        let fences = || {
+            ["a", "b"].map(|shard| {
+                cluster.servers[0].client(shard).query_one("SELECT serial FROM identity", &[]).unwrap().get::<_, i64>(0)
+            })
+        };
         let before = (cluster.ring(), cluster.operation(id), fences());
         if freeze {
             cluster.controls[1].thaw();
@@ -108,10 +140,21 @@ fn another_manager_takes_over_from_one_that_is_frozen_and_the_thawed_one_changes
 fn a_reader_of_events_misses_none_under_concurrent_writers_with_no_notifications() {
     let cluster = Cluster::start(Options { controls: 2, vnodes: 64, ..Options::default() });
     let (_deaf, traffic) = (cluster.arm("control", "drop_notifications"), Traffic::start(&cluster));
-    let mut follower = cluster.command(&["events", "--follow", "--json", "--after", "0"]).stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let mut follower = cluster
+        .command(&["events", "--follow", "--json", "--after", "0"])
+        .stdout(std::process::Stdio::piped())
+        .spawn()
+        .unwrap();
     let split_some = |writer: usize| {
         let api = cluster.controls[writer % 2].http.with_own_connections();
-        let ids: Vec<_> = (0..10).map(|vnode| api.post("/v1/rings/default/operations", json!({"kind": "split", "vnode": writer * 10 + vnode})).json()["id"].as_u64().unwrap()).collect();
+        let ids: Vec<_> = (0..10)
+            .map(|vnode| {
+                api.post("/v1/rings/default/operations", json!({"kind": "split", "vnode": writer * 10 + vnode})).json()
+                    ["id"]
+                    .as_u64()
+                    .unwrap()
+            })
+            .collect();
         ids.into_iter().for_each(|id| _ = cluster.wait(id, "done"));
     };
     thread::scope(|scope| (0..4).for_each(|writer| _ = scope.spawn(move || split_some(writer))));
@@ -120,7 +163,8 @@ fn a_reader_of_events_misses_none_under_concurrent_writers_with_no_notifications
 
     let all = cluster.events("");
     let lines = std::io::BufRead::lines(std::io::BufReader::new(follower.stdout.take().unwrap()));
-    let followed: Vec<Value> = lines.take(all.len()).map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
+    let followed: Vec<Value> =
+        lines.take(all.len()).map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
     follower.kill().and_then(|()| follower.wait()).unwrap();
     assert!(followed == all && all.iter().zip(1..).all(|(event, seq)| event["seq"] == seq) && all.len() > 160);
 }
@@ -166,13 +210,21 @@ fn nobody_expires_for_an_outage_of_the_database() {
     cluster.proxies[0].freeze();
     cluster.controls[1].freeze();
     let outage = Instant::now();
-    until("the outage has outlasted every lease", || cluster.api().get("/ready").status == 503 && outage.elapsed() > Duration::from_secs(11));
+    until("the outage has outlasted every lease", || {
+        cluster.api().get("/ready").status == 503 && outage.elapsed() > Duration::from_secs(11)
+    });
     cluster.servers[0].start();
     let back = jiff::Timestamp::now();
-    let expired = eventually("the frozen ones expire", || cluster.api().get("/v1/events").json(), |events| events.to_string().contains("proxy_expired"));
+    let expired = eventually(
+        "the frozen ones expire",
+        || cluster.api().get("/v1/events").json(),
+        |events| events.to_string().contains("proxy_expired"),
+    );
     for (kind, lease) in [("manager_left", 3.0), ("proxy_expired", 10.0)] {
-        let events: Vec<_> = expired["events"].as_array().unwrap().iter().filter(|event| event["kind"] == kind).collect();
-        let waited = events[0]["at"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().duration_since(back).as_secs_f64();
+        let events: Vec<_> =
+            expired["events"].as_array().unwrap().iter().filter(|event| event["kind"] == kind).collect();
+        let waited =
+            events[0]["at"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().duration_since(back).as_secs_f64();
         assert!(events.len() == 1 && waited > lease - 1.0, "{events:?} after {waited} s");
     }
 }
@@ -183,10 +235,28 @@ fn processes_that_start_together_migrate_once_and_accept_a_later_schema() {
     let url = cluster.create_database("control");
     (0..3).for_each(|_| _ = cluster.add_control(&[]));
     (0..3).for_each(|_| cluster.add_shard(&[]).arguments[2] = url.clone());
-    cluster.controls.iter_mut().chain(&mut cluster.shards).map(Process::spawn).collect::<Vec<_>>().into_iter().for_each(Process::wait_ready);
-    assert_eq!(cluster.controls.iter().chain(&cluster.shards).map(|process| process.log().matches("applied migration").count()).sum::<usize>(), 2);
+    cluster
+        .controls
+        .iter_mut()
+        .chain(&mut cluster.shards)
+        .map(Process::spawn)
+        .collect::<Vec<_>>()
+        .into_iter()
+        .for_each(Process::wait_ready);
+    assert_eq!(
+        cluster
+            .controls
+            .iter()
+            .chain(&cluster.shards)
+            .map(|process| process.log().matches("applied migration").count())
+            .sum::<usize>(),
+        2
+    );
     for role in ["control", "shard"] {
-        cluster.sql("control", &format!("INSERT INTO ringway_{role}_migrations VALUES (99, 'later', '2030-01-01T00:00:00Z', '1')"));
+        cluster.sql(
+            "control",
+            &format!("INSERT INTO ringway_{role}_migrations VALUES (99, 'later', '2030-01-01T00:00:00Z', '1')"),
+        );
     }
     cluster.controls[0].restart_with(&[]);
     cluster.shards[0].restart_with(&[]);

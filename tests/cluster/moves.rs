@@ -8,7 +8,8 @@ use crate::support::*;
 
 #[test]
 fn three_hundred_cutovers_fail_no_request_and_leave_none_waiting() {
-    let mut cluster = Cluster::start(Options { shards: 3, vnodes: 100, proxies: 0, weights: &[1.0], ..Options::default() });
+    let mut cluster =
+        Cluster::start(Options { shards: 3, vnodes: 100, proxies: 0, weights: &[1.0], ..Options::default() });
     // A request that missed its wake-up would sit out this, and its client would give up first.
     (0..2).for_each(|_| cluster.add_proxy(&["--hold-timeout", "1h"]).start());
     cluster.load(2000);
@@ -19,8 +20,14 @@ fn three_hundred_cutovers_fail_no_request_and_leave_none_waiting() {
     }
     traffic.stop().flawless();
     assert_eq!(cluster.controls[0].metric("ringway_control_move_phases_total{phase=\"committed\"}"), 300.0);
-    assert_eq!(cluster.dump().lines().filter(|line| line.contains("\"bulk\"")).collect::<Vec<_>>(), before.lines().collect::<Vec<_>>());
-    assert_eq!((cluster.rows_on("b"), cluster.rows_on("c"), &cluster.data().get("/status").json()["held_writes"]), (0, 0, &json!(0)));
+    assert_eq!(
+        cluster.dump().lines().filter(|line| line.contains("\"bulk\"")).collect::<Vec<_>>(),
+        before.lines().collect::<Vec<_>>()
+    );
+    assert_eq!(
+        (cluster.rows_on("b"), cluster.rows_on("c"), &cluster.data().get("/status").json()["held_writes"]),
+        (0, 0, &json!(0))
+    );
     cluster.verify();
 }
 
@@ -36,7 +43,8 @@ fn a_write_stalled_just_before_its_commit_ends_up_on_the_new_owner() {
         CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON objects INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION public.stall()",
     );
     let id = cluster.stop_at(&[1.0, 0.0], "copying");
-    let activity = |condition: &str| cluster.servers[0].count("b", &format!("pg_stat_activity WHERE wait_event = '{condition}'"));
+    let activity =
+        |condition: &str| cluster.servers[0].count("b", &format!("pg_stat_activity WHERE wait_event = '{condition}'"));
     thread::scope(|scope| {
         let write = scope.spawn(|| cluster.data().put(&path, "\"stalled\""));
         until("the write is about to commit", || activity("PgSleep") > 0);
@@ -70,7 +78,14 @@ fn changes_during_the_copy_arrive_and_a_deleted_key_stays_deleted() {
     cluster.resume(id);
     assert_eq!([&deleted, &changed, &added, &late].map(|path| data.get(path).status), [404, 200, 200, 404]);
     assert_eq!((data.get(&changed).header("etag"), cluster.rows_on("a")), (etag, 2));
-    assert_eq!(cluster.events("ring_changed").iter().filter(|event| event["message"].as_str().unwrap().starts_with("rolling_back")).count(), 0);
+    assert_eq!(
+        cluster
+            .events("ring_changed")
+            .iter()
+            .filter(|event| event["message"].as_str().unwrap().starts_with("rolling_back"))
+            .count(),
+        0
+    );
 }
 
 #[test]
@@ -105,7 +120,10 @@ fn pause_leaves_no_vnode_read_only_and_cancel_works_at_every_phase() {
         cluster.order(id, "cancel");
         let committed = ["committed", "writable"].contains(&phase);
         assert_eq!(cluster.wait(id, "cancelled")["moves"][0]["phase"], if committed { "done" } else { "cancelled" });
-        assert_eq!((cluster.vnodes("pnode"), cluster.vnodes("state")), (vec![json!("a"), json!(if committed { "a" } else { "b" })], vec![json!("writable"); 2]));
+        assert_eq!(
+            (cluster.vnodes("pnode"), cluster.vnodes("state")),
+            (vec![json!("a"), json!(if committed { "a" } else { "b" })], vec![json!("writable"); 2])
+        );
         cluster.verify();
         cluster.reach(&cluster.topology(&[1.0, 1.0]));
 
@@ -151,7 +169,8 @@ fn each_step_of_a_cutover_that_times_out_gives_the_source_its_writes_back() {
         let (stalled, next_attempt) = (cluster.arm("control", step), cluster.arm("control", "log"));
         drop(copied);
         next_attempt.wait();
-        assert!(cluster.events("ring_changed").iter().any(|event| event["operation"] == id && event["message"].as_str().unwrap().contains(&format!("waited 2s, at `{step}`"))));
+        assert!(cluster.events("ring_changed").iter().any(|event| event["operation"] == id
+            && event["message"].as_str().unwrap().contains(&format!("waited 2s, at `{step}`"))));
         assert_eq!(cluster.data().put(&path, "1").header("ringway-pnode").unwrap(), "b");
         drop((stalled, next_attempt));
         cluster.wait(id, "done");
@@ -192,7 +211,7 @@ fn a_vnode_written_faster_than_it_can_be_copied_still_moves() {
         CREATE TRIGGER dawdle BEFORE INSERT ON objects FOR EACH ROW EXECUTE FUNCTION public.dawdle()",
     );
     let traffic = Traffic::through(std::slice::from_ref(cluster.data()), 6, false);
-        let id = cluster.begin(&cluster.topology(&[0.0, 1.0]), "");
+    let id = cluster.begin(&cluster.topology(&[0.0, 1.0]), "");
     cluster.wait_detail(id, "slowing its writers");
     cluster.wait(id, "done");
     cluster.sql("b", "DROP TRIGGER dawdle ON objects");
@@ -205,9 +224,19 @@ fn tuning_takes_effect_on_a_running_operation() {
     let cluster = Cluster::start(Options { vnodes: 8, ..Options::default() });
     cluster.load(8000);
     let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "max_rows_per_second=5&max_parallel_moves=1");
-    let slow = eventually("rows are being copied", || cluster.operation(id), |operation| operation["progress"]["eta_seconds"].is_u64());
-    assert_eq!(slow["moves"].as_array().unwrap().iter().map(|step| &step["phase"]).collect::<Vec<_>>(), ["copying", "pending", "pending", "pending"]);
-    cluster.api().send("PATCH", &format!("/v1/operations/{id}"), r#"{"max_parallel_moves": 0}"#).fails(400, "bad_request");
+    let slow = eventually(
+        "rows are being copied",
+        || cluster.operation(id),
+        |operation| operation["progress"]["eta_seconds"].is_u64(),
+    );
+    assert_eq!(
+        slow["moves"].as_array().unwrap().iter().map(|step| &step["phase"]).collect::<Vec<_>>(),
+        ["copying", "pending", "pending", "pending"]
+    );
+    cluster
+        .api()
+        .send("PATCH", &format!("/v1/operations/{id}"), r#"{"max_parallel_moves": 0}"#)
+        .fails(400, "bad_request");
     cluster.run(&["operation", "tune", &id.to_string(), "--max-rows-per-second", "0", "--pause-at", "committed"]).ok();
     cluster.wait(id, "paused");
     cluster.api().send("PATCH", &format!("/v1/operations/{id}"), r#"{"pause_at": null}"#).is(200);

@@ -15,7 +15,13 @@ fn work_on_other_vnodes_goes_on_beside_a_paused_move_and_work_on_its_vnode_waits
     let cluster = Cluster::start(Options { vnodes: 8, ..Options::default() });
     cluster.load(800);
     let moving = cluster.stop_at(&[5.0, 3.0], "copying");
-    let row_versions = || cluster.servers[0].client("a").query_one("SELECT sum(xmin::text::bigint)::text FROM objects", &[]).unwrap().get::<_, String>(0);
+    let row_versions = || {
+        cluster.servers[0]
+            .client("a")
+            .query_one("SELECT sum(xmin::text::bigint)::text FROM objects", &[])
+            .unwrap()
+            .get::<_, String>(0)
+    };
     let (before, waiting) = (row_versions(), cluster.operate(json!({"kind": "split", "vnode": 7})));
     cluster.wait_detail(waiting, &format!("waiting for operation {moving}"));
 
@@ -23,13 +29,21 @@ fn work_on_other_vnodes_goes_on_beside_a_paused_move_and_work_on_its_vnode_waits
     cluster.run(&["vnode", "merge", "2", "1"]).ok();
     cluster.finish(set_state(&[3], "read_only"));
     cluster.finish(json!({"kind": "export", "name": "three", "vnodes": [3]}));
-    assert_eq!((json!(cluster.vnodes("id")), row_versions(), &cluster.operation(waiting)["state"]), (json!([0, 8, 1, 3, 4, 5, 6, 7]), before, &json!("running")));
+    assert_eq!(
+        (json!(cluster.vnodes("id")), row_versions(), &cluster.operation(waiting)["state"]),
+        (json!([0, 8, 1, 3, 4, 5, 6, 7]), before, &json!("running"))
+    );
     cluster.order(moving, "resume");
     cluster.wait(waiting, "done");
     cluster.wait(moving, "done");
     assert_eq!(cluster.vnodes("id")[7..], [7, 9]);
 
-    for request in [json!({"kind": "merge", "vnodes": [0, 1]}), json!({"kind": "merge", "vnodes": [0]}), json!({"kind": "split", "vnode": 2}), json!({"kind": "split", "vnode": 0, "at": "0100000000000000"})] {
+    for request in [
+        json!({"kind": "merge", "vnodes": [0, 1]}),
+        json!({"kind": "merge", "vnodes": [0]}),
+        json!({"kind": "split", "vnode": 2}),
+        json!({"kind": "split", "vnode": 0, "at": "0100000000000000"}),
+    ] {
         cluster.request(request).fails(422, "invalid_operation");
     }
     cluster.request(json!({"kind": "set_state", "vnode": 3, "state": "snapshot"})).fails(400, "bad_request");
@@ -40,7 +54,8 @@ fn work_on_other_vnodes_goes_on_beside_a_paused_move_and_work_on_its_vnode_waits
 fn a_hundred_overlapping_operations_all_end_and_every_version_covers_each_point_once() {
     let cluster = Cluster::start(Options { controls: 2, shards: 3, vnodes: 16, ..Options::default() });
     let (seed, traffic) = (fastrand::u64(..), Traffic::start(&cluster));
-    let (mut random, mut started) = (fastrand::Rng::with_seed(seed), vec![cluster.begin(&cluster.topology(&[1.0; 3]), "max_parallel_moves=1")]);
+    let (mut random, mut started) =
+        (fastrand::Rng::with_seed(seed), vec![cluster.begin(&cluster.topology(&[1.0; 3]), "max_parallel_moves=1")]);
     while started.len() < 100 {
         let ids = cluster.vnodes("id");
         let some = &ids[random.usize(..ids.len())..];
@@ -60,8 +75,16 @@ fn a_hundred_overlapping_operations_all_end_and_every_version_covers_each_point_
     for version in 1..=cluster.ring()["version"].as_u64().unwrap() {
         let ring = cluster.api().get(&format!("/v1/rings/default?version={version}")).is(200).json();
         let vnodes = ring["vnodes"].as_array().unwrap();
-        assert!(vnodes[0]["start"] == "0000000000000000" && vnodes.is_sorted_by(|a, b| a["start"].as_str() < b["start"].as_str()));
-        assert!(vnodes.iter().all(|vnode| *starts.entry(vnode["id"].as_u64()).or_insert(vnode["start"].clone()) == vnode["start"]), "an id was used for another range");
+        assert!(
+            vnodes[0]["start"] == "0000000000000000"
+                && vnodes.is_sorted_by(|a, b| a["start"].as_str() < b["start"].as_str())
+        );
+        assert!(
+            vnodes
+                .iter()
+                .all(|vnode| *starts.entry(vnode["id"].as_u64()).or_insert(vnode["start"].clone()) == vnode["start"]),
+            "an id was used for another range"
+        );
     }
     cluster.verify();
 }
@@ -76,7 +99,15 @@ fn sixty_four_vnodes_resize_to_a_thousand_and_back_to_forty_eight_under_traffic(
         cluster.reach(&topology);
         let ring = cluster.ring();
         assert_eq!(ring["vnodes"].as_array().unwrap().len(), count);
-        assert!(ring["pnodes"].as_array().unwrap().iter().all(|pnode| (pnode["share"].as_f64().unwrap() - 1.0 / 3.0).abs() < 1.2 / count as f64), "{}", ring["pnodes"]);
+        assert!(
+            ring["pnodes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|pnode| (pnode["share"].as_f64().unwrap() - 1.0 / 3.0).abs() < 1.2 / count as f64),
+            "{}",
+            ring["pnodes"]
+        );
         cluster.put_topology("default", &topology, "").is(200);
     }
     traffic.stop().flawless();
@@ -98,11 +129,22 @@ fn states_are_enforced_by_the_fence_as_well_and_survive_a_move() {
         for proxy in cluster.proxies.iter().map(|proxy| &proxy.http) {
             let refused = proxy.put(&path, "2");
             refused.fails(503, code);
-            assert_eq!((refused.header("retry-after"), proxy.get(&path).status, proxy.get("/t/buckets/v/objects").status), (None, read, read));
+            assert_eq!(
+                (refused.header("retry-after"), proxy.get(&path).status, proxy.get("/t/buckets/v/objects").status),
+                (None, read, read)
+            );
         }
     }
-    assert_eq!(cluster.request(json!({"kind": "split", "vnode": 1})).fails(409, "illegal_transition"), "vnode 1 is disabled, and cannot become splitting");
-    assert!(cluster.put_topology("default", &cluster.topology(&[1.0]), "").fails(422, "preflight_failed").contains("vnode 1 is disabled"));
+    assert_eq!(
+        cluster.request(json!({"kind": "split", "vnode": 1})).fails(409, "illegal_transition"),
+        "vnode 1 is disabled, and cannot become splitting"
+    );
+    assert!(
+        cluster
+            .put_topology("default", &cluster.topology(&[1.0]), "")
+            .fails(422, "preflight_failed")
+            .contains("vnode 1 is disabled")
+    );
 
     cluster.run(&["vnode", "set-state", "read_only", "--range", "8000000000000000-ffffffffffffffff"]).ok();
     cluster.reach(&cluster.topology(&[1.0, 0.0]));
@@ -112,7 +154,10 @@ fn states_are_enforced_by_the_fence_as_well_and_survive_a_move() {
     cluster.finish(set_state(&[1], "writable"));
     cluster.data().put(&path, "2").is(200);
     cluster.finish(set_state(&[1], "snapshot"));
-    assert_eq!(cluster.request(set_state(&[1], "writable")).fails(409, "illegal_transition"), "vnode 1 is snapshot, and cannot become writable");
+    assert_eq!(
+        cluster.request(set_state(&[1], "writable")).fails(409, "illegal_transition"),
+        "vnode 1 is snapshot, and cannot become writable"
+    );
     cluster.verify();
 }
 
@@ -120,12 +165,23 @@ fn states_are_enforced_by_the_fence_as_well_and_survive_a_move() {
 fn export_then_import_gives_identical_objects_and_a_damaged_export_writes_nothing() {
     let mut cluster = Cluster::start(Options { shards: 4, ..Options::default() });
     cluster.load(3000);
-    (0..28).for_each(|number| _ = cluster.data().put(&format!("/t/buckets/b/objects/{number}"), format!(" \"{}\"\n", "x".repeat(1_000_000))).is(201));
+    (0..28).for_each(|number| {
+        _ = cluster
+            .data()
+            .put(&format!("/t/buckets/b/objects/{number}"), format!(" \"{}\"\n", "x".repeat(1_000_000)))
+            .is(201)
+    });
     cluster.run(&["ring", "export", "all"]).fails_with("is writable, and cannot become exporting");
     cluster.run(&["vnode", "set-state", "read_only", "--all"]).ok();
     cluster.run(&["ring", "export", "../out"]).fails_with("is not a valid export name");
 
-    let export = cluster.api().post("/v1/rings/default/operations?max_rows_per_second=1", json!({"kind": "export", "name": "all"})).is(202).json()["id"].as_u64().unwrap();
+    let export = cluster
+        .api()
+        .post("/v1/rings/default/operations?max_rows_per_second=1", json!({"kind": "export", "name": "all"}))
+        .is(202)
+        .json()["id"]
+        .as_u64()
+        .unwrap();
     cluster.wait_detail(export, "exporting");
     let reopen = cluster.operate(set_state(&[0], "writable"));
     cluster.wait_detail(reopen, &format!("waiting for operation {export}"));
@@ -134,12 +190,21 @@ fn export_then_import_gives_identical_objects_and_a_damaged_export_writes_nothin
     cluster.wait(reopen, "done");
     cluster.run(&["ring", "export", "all", "--vnodes", "1"]).fails_with("already an export");
 
-    cluster.feed(&["apply", "-", "--yes", "--ring", "new"], cluster.topology_with(&[-1.0, -1.0, 1.0, 2.0], json!({"vnodes": 7})).to_string()).ok();
+    cluster
+        .feed(
+            &["apply", "-", "--yes", "--ring", "new"],
+            cluster.topology_with(&[-1.0, -1.0, 1.0, 2.0], json!({"vnodes": 7})).to_string(),
+        )
+        .ok();
     let dir = cluster.dir().join("exports/all");
     let manifest: Value = serde_json::from_slice(&fs::read(dir.join("manifest.json")).unwrap()).unwrap();
     let last = dir.join(manifest["parts"][1]["file"].as_str().unwrap());
     let flip = |bytes: &[u8]| [&bytes[..100], &[bytes[100] ^ 1], &bytes[101..]].concat();
-    for (file, damage) in [(&last, &flip as &dyn Fn(&[u8]) -> Vec<u8>), (&last, &|bytes| bytes[..bytes.len() - 1].into()), (&dir.join("manifest.json"), &|bytes| bytes[..200].into())] {
+    for (file, damage) in [
+        (&last, &flip as &dyn Fn(&[u8]) -> Vec<u8>),
+        (&last, &|bytes| bytes[..bytes.len() - 1].into()),
+        (&dir.join("manifest.json"), &|bytes| bytes[..200].into()),
+    ] {
         let whole = fs::read(file).unwrap();
         fs::write(file, damage(&whole)).unwrap();
         cluster.run(&["ring", "import", "all", "--ring", "new"]).fails_with("damaged");
@@ -147,9 +212,15 @@ fn export_then_import_gives_identical_objects_and_a_damaged_export_writes_nothin
         assert_eq!(cluster.rows_on("c") + cluster.rows_on("d"), 0);
     }
 
-    let import = cluster.run(&["ring", "import", "all", "--ring", "new", "--detach", "--json", "--max-rows-per-second", "1"]).json()["id"].as_u64().unwrap();
+    let import = cluster
+        .run(&["ring", "import", "all", "--ring", "new", "--detach", "--json", "--max-rows-per-second", "1"])
+        .json()["id"]
+        .as_u64()
+        .unwrap();
     cluster.wait_detail(import, "importing");
-    let merge = cluster.run(&["vnode", "merge", "1", "2", "--ring", "new", "--detach", "--json"]).json()["id"].as_u64().unwrap();
+    let merge = cluster.run(&["vnode", "merge", "1", "2", "--ring", "new", "--detach", "--json"]).json()["id"]
+        .as_u64()
+        .unwrap();
     cluster.wait_detail(merge, &format!("waiting for operation {import}"));
     cluster.run(&["operation", "tune", &import.to_string(), "--max-rows-per-second", "0"]).ok();
     cluster.wait(merge, "done");
@@ -161,7 +232,8 @@ fn export_then_import_gives_identical_objects_and_a_damaged_export_writes_nothin
 fn a_clone_is_identical_and_a_deleted_ring_frees_its_shards() {
     let mut cluster = Cluster::start(Options { shards: 3, ..Options::default() });
     cluster.load(2500);
-    let (objects, elsewhere) = (cluster.dump(), cluster.file("copy.json", cluster.topology(&[-1.0, -1.0, 1.0]).to_string()));
+    let (objects, elsewhere) =
+        (cluster.dump(), cluster.file("copy.json", cluster.topology(&[-1.0, -1.0, 1.0]).to_string()));
     cluster.run(&["ring", "clone", "copy", &elsewhere]).fails_with("is writable");
     cluster.run(&["vnode", "set-state", "snapshot", "--all"]).ok();
     cluster.run(&["ring", "clone", "copy", &elsewhere]).ok();

@@ -7,7 +7,11 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 fn trouble(cluster: &Cluster, words: &str) {
-    eventually("status shows the trouble", || cluster.run(&["status", "--check"]), |ran| ran.code == Some(1) && ran.out.contains(words));
+    eventually(
+        "status shows the trouble",
+        || cluster.run(&["status", "--check"]),
+        |ran| ran.code == Some(1) && ran.out.contains(words),
+    );
 }
 
 fn all_is_well(cluster: &Cluster) {
@@ -29,7 +33,9 @@ fn a_synchronous_standby_is_promoted_in_the_middle_of_a_move() {
     }
     let traffic = Traffic::start(&cluster);
     // The source's server, then control's, then the target's.
-    for (server, moment, weights) in [(2, "copying.after", [1.0, 0.0]), (0, "moving.before", [1.0, 1.0]), (1, "committed.before", [1.0, 0.0])] {
+    for (server, moment, weights) in
+        [(2, "copying.after", [1.0, 0.0]), (0, "moving.before", [1.0, 1.0]), (1, "committed.before", [1.0, 0.0])]
+    {
         let failpoint = cluster.arm("control", moment);
         let id = cluster.begin(&cluster.topology(&weights), "");
         failpoint.wait();
@@ -52,8 +58,12 @@ fn pgbouncer_works_in_session_mode_and_transaction_mode_is_refused_at_start_up()
     let mut cluster = Cluster::start(Options::default());
     let (host, users) = (cluster.host.clone(), cluster.file("users", "\"postgres\" \"\"\n"));
     let pools = format!("* = host={host} port=5500\nhasty = host={host} port=5500 dbname=a pool_mode=transaction");
-    let config = format!("[databases]\n{pools}\n[pgbouncer]\nlisten_addr = {host}\nlisten_port = 6432\nunix_socket_dir =\nauth_type = trust\nauth_file = {users}\n");
-    let mut pooler = Process::new(cluster.dir(), "pgbouncer", &cluster.address(6432), || Postgres::unprivileged(tethered(program("pgbouncer"), "KILL")));
+    let config = format!(
+        "[databases]\n{pools}\n[pgbouncer]\nlisten_addr = {host}\nlisten_port = 6432\nunix_socket_dir =\nauth_type = trust\nauth_file = {users}\n"
+    );
+    let mut pooler = Process::new(cluster.dir(), "pgbouncer", &cluster.address(6432), || {
+        Postgres::unprivileged(tethered(program("pgbouncer"), "KILL"))
+    });
     pooler.arguments = vec![cluster.file("pgbouncer.ini", config)];
     pooler.spawn().wait_listening();
     for process in cluster.controls.iter_mut().chain(&mut cluster.shards) {
@@ -63,7 +73,15 @@ fn pgbouncer_works_in_session_mode_and_transaction_mode_is_refused_at_start_up()
     let traffic = Traffic::start(&cluster);
     cluster.reach(&cluster.topology(&[1.0]));
     traffic.stop().flawless();
-    cluster.run(&["shard", "--listen", &cluster.address(7399), "--database-url", &format!("postgres://postgres@{host}:6432/hasty")]).fails_with("set pool_mode = session");
+    cluster
+        .run(&[
+            "shard",
+            "--listen",
+            &cluster.address(7399),
+            "--database-url",
+            &format!("postgres://postgres@{host}:6432/hasty"),
+        ])
+        .fails_with("set pool_mode = session");
 }
 
 #[test]
@@ -84,7 +102,13 @@ fn a_restored_shard_serves_nothing_until_it_is_adopted() {
     assert_eq!((&held["code"], &held["next_command"]), (&json!("shard_restored"), &json!("ringway pnode recover b")));
 
     let version = cluster.ring()["version"].clone();
-    assert!(cluster.run(&["pnode", "recover", "b"]).fails_with("--accept-data-loss").out.contains("8000000000000000-bfffffffffffffff"));
+    assert!(
+        cluster
+            .run(&["pnode", "recover", "b"])
+            .fails_with("--accept-data-loss")
+            .out
+            .contains("8000000000000000-bfffffffffffffff")
+    );
     assert_eq!(cluster.ring()["version"], version);
     cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok();
     assert_eq!([&kept, &moved_away].map(|path| data.get(path).json()), ["backed up", "later"]);
@@ -95,7 +119,8 @@ fn a_restored_shard_serves_nothing_until_it_is_adopted() {
 
 #[test]
 fn a_wiped_shard_never_answers_404_and_is_replaced_or_given_away() {
-    let mut cluster = Cluster::start(Options { shards: 3, weights: &[1.0; 3], vnodes: 6, proxies: 0, ..Options::default() });
+    let mut cluster =
+        Cluster::start(Options { shards: 3, weights: &[1.0; 3], vnodes: 6, proxies: 0, ..Options::default() });
     cluster.add_proxy(&["--hold-timeout", "2s"]).start();
     let ([safe], [wiped], [lost]) = (cluster.paths_in(0), cluster.paths_in(2), cluster.paths_in(4));
     [&safe, &wiped, &lost].iter().for_each(|path| _ = cluster.data().put(path, "1").is(201));
@@ -104,7 +129,13 @@ fn a_wiped_shard_never_answers_404_and_is_replaced_or_given_away() {
     trouble(&cluster, "its own was wiped or replaced");
     cluster.data().get(&wiped).fails(503, "pnode_unavailable");
 
-    assert!(cluster.run(&["pnode", "recover", "c", "--accept-data-loss"]).fails_with("ringway pnode recover b").out.contains("EMPTY"));
+    assert!(
+        cluster
+            .run(&["pnode", "recover", "c", "--accept-data-loss"])
+            .fails_with("ringway pnode recover b")
+            .out
+            .contains("EMPTY")
+    );
     assert!(cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok().contains("an empty database"));
     assert_eq!([&safe, &wiped, &lost].map(|path| cluster.data().get(path).status), [200, 404, 404]);
     assert_eq!(cluster.vnodes("pnode"), ["a", "a", "b", "b", "a", "b"]);
@@ -136,7 +167,8 @@ fn a_restored_control_issues_no_old_version_again_and_is_recovered_from_the_fenc
     let (backup, old_version) = (cluster.servers[0].back_up("control"), cluster.ring()["version"].clone());
     drop(held_up);
     cluster.wait(id, "done");
-    let (traffic, version) = (Traffic::start(&cluster), cluster.data().post("/refresh", json!({})).json()["ring_version"].as_u64().unwrap());
+    let (traffic, version) =
+        (Traffic::start(&cluster), cluster.data().post("/refresh", json!({})).json()["ring_version"].as_u64().unwrap());
 
     cluster.controls[0].kill();
     cluster.servers[0].replace("control", Some(&backup));
@@ -144,9 +176,14 @@ fn a_restored_control_issues_no_old_version_again_and_is_recovered_from_the_fenc
     assert_eq!(cluster.wait(id, "held")["held"]["code"], "control_restored");
     trouble(&cluster, "ringway ring recover FILE");
     cluster.request(json!({"kind": "split", "vnode": 0})).fails(409, "control_restored");
-    assert_eq!((&cluster.ring()["version"], &cluster.data().get("/status").json()["ring_version"]), (&old_version, &json!(version)));
+    assert_eq!(
+        (&cluster.ring()["version"], &cluster.data().get("/status").json()["ring_version"]),
+        (&old_version, &json!(version))
+    );
 
-    cluster.feed(&["ring", "recover", "-"], cluster.topology(&[-1.0, 1.0]).to_string()).fails_with("list every pnode that held data");
+    cluster
+        .feed(&["ring", "recover", "-"], cluster.topology(&[-1.0, 1.0]).to_string())
+        .fails_with("list every pnode that held data");
     cluster.feed(&["ring", "recover", "-"], cluster.topology(&[1.0, 0.0]).to_string()).ok();
     assert!(cluster.ring()["version"].as_u64().unwrap() > version && cluster.vnodes("pnode") == ["a"; 4]);
     cluster.reach(&cluster.topology(&[1.0, 1.0]));
@@ -163,10 +200,20 @@ fn a_lost_control_is_rebuilt_and_settles_a_move_at_any_phase() {
     for (phase, owner) in [("copying", "b"), ("moving", "b"), ("committed", "a")] {
         cluster.stop_at(&[1.0, 0.0], phase);
         cluster.servers[0].replace("control", None);
-        until("control has started afresh", || cluster.api().get("/v1/managers").json()["managers"][0]["primary"] == true);
-        assert!(cluster.put_topology("default", &topology, "").fails(422, "preflight_failed").contains("ringway ring recover"));
+        until("control has started afresh", || {
+            cluster.api().get("/v1/managers").json()["managers"][0]["primary"] == true
+        });
+        assert!(
+            cluster
+                .put_topology("default", &topology, "")
+                .fails(422, "preflight_failed")
+                .contains("ringway ring recover")
+        );
         cluster.feed(&["ring", "recover", "-"], topology.to_string()).ok();
-        assert_eq!((&cluster.ring()["id"], cluster.vnodes("pnode"), cluster.vnodes("state")), (&ring_id, vec![json!("a"), json!(owner)], vec![json!("writable"); 2]));
+        assert_eq!(
+            (&cluster.ring()["id"], cluster.vnodes("pnode"), cluster.vnodes("state")),
+            (&ring_id, vec![json!("a"), json!(owner)], vec![json!("writable"); 2])
+        );
         traffic.flow();
         cluster.verify();
     }
@@ -178,11 +225,22 @@ fn a_lost_control_is_rebuilt_and_settles_a_move_at_any_phase() {
 fn consume(cluster: &Cluster) -> Vec<Value> {
     let (mut entries, mut marker) = (vec![], Some(String::new()));
     while let Some(after) = marker {
-        let page = eventually("the queue answers", || cluster.api().get(&format!("/v1/rings/default/replaced?limit=50&marker={after}")), |reply| reply.status == 200).json();
+        let page = eventually(
+            "the queue answers",
+            || cluster.api().get(&format!("/v1/rings/default/replaced?limit=50&marker={after}")),
+            |reply| reply.status == 200,
+        )
+        .json();
         entries.extend_from_slice(page["replaced"].as_array().unwrap());
         marker = page["next_marker"].as_str().map(encode);
     }
-    cluster.api().post("/v1/rings/default/replaced/ack", json!({"ids": entries.iter().map(|entry| &entry["id"]).collect::<Vec<_>>()})).is(200);
+    cluster
+        .api()
+        .post(
+            "/v1/rings/default/replaced/ack",
+            json!({"ids": entries.iter().map(|entry| &entry["id"]).collect::<Vec<_>>()}),
+        )
+        .is(200);
     entries
 }
 
@@ -195,7 +253,10 @@ fn the_queue_yields_every_replaced_document_and_never_a_live_one() {
     ["1", "1", "2"].iter().for_each(|doc| _ = cluster.data().put(&path, doc));
     cluster.data().delete(&path).is(204);
     assert_eq!(cluster.shards[1].metric("ringway_shard_replaced_queue_length"), 2.0);
-    assert_eq!(consume(&cluster).iter().map(|entry| json!([entry["doc_text"], entry["replaced_by_text"]])).collect::<Vec<_>>(), [json!(["1", "2"]), json!(["2", null])]);
+    assert_eq!(
+        consume(&cluster).iter().map(|entry| json!([entry["doc_text"], entry["replaced_by_text"]])).collect::<Vec<_>>(),
+        [json!(["1", "2"]), json!(["2", null])]
+    );
 
     let (traffic, mut entries) = (Traffic::start(&cluster), vec![]);
     for (victim, weights) in [[0.0, 1.0], [1.0, 0.0], [1.0, 3.0]].iter().enumerate() {

@@ -35,7 +35,13 @@ fn a_stale_proxy_reads_nothing_stale_and_loses_no_write_even_during_the_purge() 
 
     cluster.data().put(&moved, "2").is(200);
     assert_eq!(cluster.rows_on("b"), 1);
-    for reply in [stale.get(&moved), stale.put(&moved, "3"), stale.delete(&moved), stale.get("/t/buckets/v/objects"), stale.get("/t/buckets")] {
+    for reply in [
+        stale.get(&moved),
+        stale.put(&moved, "3"),
+        stale.delete(&moved),
+        stale.get("/t/buckets/v/objects"),
+        stale.get("/t/buckets"),
+    ] {
         reply.fails(503, "pnode_unavailable");
     }
     drop(purge);
@@ -75,13 +81,18 @@ fn with_control_down_a_proxy_serves_and_restarts_from_its_cache_unless_that_is_t
     cluster.reach(&cluster.topology(&[1.0, 0.0]));
     let version = cluster.data().post("/refresh", json!({})).is(200).json()["ring_version"].clone();
     let cache = cluster.dir().join("proxy-0/default.ring");
-    until("the cache is current", || String::from_utf8_lossy(&fs::read(&cache).unwrap()).contains(&format!("\"version\":{version},")));
+    until("the cache is current", || {
+        String::from_utf8_lossy(&fs::read(&cache).unwrap()).contains(&format!("\"version\":{version},"))
+    });
     cluster.controls[0].kill();
     Traffic::start(&cluster).stop().flawless();
 
     cluster.proxies[0].restart_with(&[]);
     let status = cluster.data().get("/status").json();
-    assert_eq!((&status["ring_source"], &status["ring_version"], &status["last_poll_at"]), (&json!("cache"), &version, &json!(null)));
+    assert_eq!(
+        (&status["ring_source"], &status["ring_version"], &status["last_poll_at"]),
+        (&json!("cache"), &version, &json!(null))
+    );
     Traffic::start(&cluster).stop().flawless();
 
     cluster.proxies[0].kill();

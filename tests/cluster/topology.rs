@@ -13,19 +13,36 @@ fn the_preflight_names_every_bad_pnode_at_once_and_changes_nothing() {
     cluster.shards[4].start();
 
     let mut topology = cluster.topology(&[1.0; 5]);
-    let strangers = [json!({"name": "down", "url": format!("http://{}", cluster.address(7399))}), json!({"name": "odd", "url": cluster.controls[0].url()})];
+    let strangers = [
+        json!({"name": "down", "url": format!("http://{}", cluster.address(7399))}),
+        json!({"name": "odd", "url": cluster.controls[0].url()}),
+    ];
     topology["pnodes"].as_array_mut().unwrap().extend(strangers);
     let refusal = cluster.put_topology("default", &topology, "");
     let message = refusal.fails(422, "preflight_failed");
-    for words in ["pnode c: its database is pnode c of another ring, other", "pnodes d and e are the same database", "pnode down: cannot connect", "is not a ringway shard"] {
+    for words in [
+        "pnode c: its database is pnode c of another ring, other",
+        "pnodes d and e are the same database",
+        "pnode down: cannot connect",
+        "is not a ringway shard",
+    ] {
         assert!(message.contains(words), "{words:?} in {message}");
     }
     assert_eq!(refusal.json()["problems"].as_array().unwrap().len(), 4);
     let planned = cluster.feed(&["plan", "-"], topology.to_string()).fails_with("there are 4 problems");
     assert!(planned.err.contains("warning: pnode a: fsync is off"));
 
-    for (change, words) in [(json!({"vnode": 8}), "did you mean \"vnodes\""), (json!({"backend": "http"}), "backend cannot change"), (json!({"webhook": "http://h/"}), "does not apply")] {
-        assert!(cluster.put_topology("default", &cluster.topology_with(&[1.0, 1.0], change), "").fails(422, "invalid_topology").contains(words));
+    for (change, words) in [
+        (json!({"vnode": 8}), "did you mean \"vnodes\""),
+        (json!({"backend": "http"}), "backend cannot change"),
+        (json!({"webhook": "http://h/"}), "does not apply"),
+    ] {
+        assert!(
+            cluster
+                .put_topology("default", &cluster.topology_with(&[1.0, 1.0], change), "")
+                .fails(422, "invalid_topology")
+                .contains(words)
+        );
     }
     cluster.put_topology("default", &cluster.topology(&[1.0]), "pause_at=done").fails(400, "bad_request");
     cluster.put_topology("bad%20name", &cluster.topology(&[1.0]), "").fails(422, "invalid_topology");
@@ -39,21 +56,51 @@ fn a_plan_is_shown_bound_to_its_version_and_recorded_with_who_and_why() {
     let (same, grown) = (cluster.api().get("/v1/rings/default/topology").json(), cluster.topology(&[1.0; 3]));
     assert_eq!(cluster.put_topology("default", &same, "").is(200).json(), json!({"unchanged": true}));
     let plan = cluster.api().post("/v1/rings/default/plan", grown.clone()).is(200).json();
-    assert_eq!(plan["pnodes"].as_array().unwrap().iter().map(|pnode| json!([pnode["before"], pnode["after"]])).collect::<Vec<_>>(), [json!([6, 4]), json!([6, 4]), json!([0, 4])]);
-    cluster.api().with("if-match", "\"7\"").put("/v1/rings/default/topology", grown.to_string()).fails(412, "precondition_failed");
+    assert_eq!(
+        plan["pnodes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|pnode| json!([pnode["before"], pnode["after"]]))
+            .collect::<Vec<_>>(),
+        [json!([6, 4]), json!([6, 4]), json!([0, 4])]
+    );
+    cluster
+        .api()
+        .with("if-match", "\"7\"")
+        .put("/v1/rings/default/topology", grown.to_string())
+        .fails(412, "precondition_failed");
 
     let file = cluster.file("grown.json", grown.to_string());
     assert!(cluster.feed(&["apply", &file], "n\n").fails_with("nothing was changed").out.contains("4 vnodes move"));
     cluster.feed(&["apply", &file, "--reason", "grow \x1b[31mnow\nplease", "--pause-at", "pending"], "y\n").ok();
     let id = cluster.begin(&grown, "");
     cluster.put_topology("default", &same, "").fails(409, "operation_running");
-    let moves = |of: &serde_json::Value| of["moves"].as_array().unwrap().iter().map(|step| json!([step["vnode"], step["from"], step["to"]])).collect::<Vec<_>>();
+    let moves = |of: &serde_json::Value| {
+        of["moves"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|step| json!([step["vnode"], step["from"], step["to"]]))
+            .collect::<Vec<_>>()
+    };
     let done = cluster.resume(id);
-    assert_eq!((moves(&done), &done["progress"]["rows_copied"], &json!(cluster.rows_on("c"))), (moves(&plan), &plan["rows"], &plan["pnodes"][2]["rows_after"]));
+    assert_eq!(
+        (moves(&done), &done["progress"]["rows_copied"], &json!(cluster.rows_on("c"))),
+        (moves(&plan), &plan["rows"], &plan["pnodes"][2]["rows_after"])
+    );
 
     let history = cluster.run(&["ring", "history"]).ok();
-    assert!(history.contains(r"grow \u{1b}[31mnow\nplease") && history.contains('@') && history.contains("add pnode c"), "{history}");
-    assert!(cluster.run(&["ring", "diff", "1"]).ok().contains("vnode 5 at 6aaaaaaaaaaaaaab: writable on a -> writable on c"));
+    assert!(
+        history.contains(r"grow \u{1b}[31mnow\nplease") && history.contains('@') && history.contains("add pnode c"),
+        "{history}"
+    );
+    assert!(
+        cluster
+            .run(&["ring", "diff", "1"])
+            .ok()
+            .contains("vnode 5 at 6aaaaaaaaaaaaaab: writable on a -> writable on c")
+    );
     let first = cluster.api().get("/v1/rings/default?version=1").is(200);
     assert_eq!((first.header("etag").unwrap(), first.json()["pnodes"].as_array().unwrap().len()), ("\"1\"".into(), 2));
     cluster.api().get("/v1/rings/default?version=999").fails(404, "not_found");

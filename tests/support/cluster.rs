@@ -31,7 +31,15 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { controls: 1, shards: 2, proxies: 1, weights: &[1.0, 1.0], vnodes: 2, separate_servers: false, durable: false }
+        Self {
+            controls: 1,
+            shards: 2,
+            proxies: 1,
+            weights: &[1.0, 1.0],
+            vnodes: 2,
+            separate_servers: false,
+            durable: false,
+        }
     }
 }
 
@@ -63,7 +71,11 @@ impl Ran {
             scope.spawn(move || stdin.write_all(input));
             child.wait_with_output().unwrap()
         });
-        Self { code: ended.status.code(), out: String::from_utf8_lossy(&ended.stdout).into(), err: String::from_utf8_lossy(&ended.stderr).into() }
+        Self {
+            code: ended.status.code(),
+            out: String::from_utf8_lossy(&ended.stdout).into(),
+            err: String::from_utf8_lossy(&ended.stderr).into(),
+        }
     }
 
     #[track_caller]
@@ -92,7 +104,11 @@ impl Cluster {
             TcpListener::bind((&*host, 6999)).ok().map(|lease| (host, lease))
         };
         let (host, _lease) = (0..100).find_map(claim).expect("the tests need all of 127.0.0.0/8 on loopback");
-        let dir = tempfile::Builder::new().prefix("ringway-test-").permissions(fs::Permissions::from_mode(0o755)).tempdir().unwrap();
+        let dir = tempfile::Builder::new()
+            .prefix("ringway-test-")
+            .permissions(fs::Permissions::from_mode(0o755))
+            .tempdir()
+            .unwrap();
         Self { proxies: vec![], controls: vec![], shards: vec![], servers: vec![], host, options, _lease, dir }
     }
 
@@ -129,15 +145,26 @@ impl Cluster {
 
     pub fn create_database(&mut self, name: &str) -> String {
         if self.servers.is_empty() || self.options.separate_servers {
-            self.servers.push(Postgres::new(self.dir.path(), &self.host, 5500 + self.servers.len() as u16, self.options.durable));
+            self.servers.push(Postgres::new(
+                self.dir.path(),
+                &self.host,
+                5500 + self.servers.len() as u16,
+                self.options.durable,
+            ));
         }
         self.servers.last().unwrap().create(name)
     }
 
     pub fn add_control(&mut self, more: &[&str]) -> &mut Process {
         let (number, url, exports) = (self.controls.len(), self.servers[0].url("control"), self.dir().join("exports"));
-        let arguments = [&["control", "--database-url", &url, "--export-dir", exports.to_str().unwrap()], more].concat();
-        self.controls.push(Process::ringway(self.dir.path(), &format!("control-{number}"), &self.address(7000 + number), &arguments));
+        let arguments =
+            [&["control", "--database-url", &url, "--export-dir", exports.to_str().unwrap()], more].concat();
+        self.controls.push(Process::ringway(
+            self.dir.path(),
+            &format!("control-{number}"),
+            &self.address(7000 + number),
+            &arguments,
+        ));
         self.controls.last_mut().unwrap()
     }
 
@@ -145,7 +172,12 @@ impl Cluster {
     pub fn add_shard(&mut self, more: &[&str]) -> &mut Process {
         let name = Self::shard_name(self.shards.len());
         let url = self.create_database(&name);
-        self.shards.push(Process::ringway(self.dir.path(), &name, &self.address(7100 + self.shards.len()), &[&["shard", "--database-url", &url], more].concat()));
+        self.shards.push(Process::ringway(
+            self.dir.path(),
+            &name,
+            &self.address(7100 + self.shards.len()),
+            &[&["shard", "--database-url", &url], more].concat(),
+        ));
         self.shards.last_mut().unwrap()
     }
 
@@ -157,9 +189,16 @@ impl Cluster {
         let (name, controls) = (format!("proxy-{}", self.proxies.len()), self.control_urls());
         let cache = self.dir().join(&name);
         let defaults = [["--control", &controls], ["--cache-dir", cache.to_str().unwrap()], ["--threads", "2"]];
-        let kept = defaults.iter().filter(|[flag, _]| !more.contains(flag) && (*flag != "--cache-dir" || !more.contains(&"--no-cache")));
+        let kept = defaults
+            .iter()
+            .filter(|[flag, _]| !more.contains(flag) && (*flag != "--cache-dir" || !more.contains(&"--no-cache")));
         let arguments: Vec<_> = ["proxy"].iter().chain(kept.flatten()).chain(more).copied().collect();
-        self.proxies.push(Process::ringway(self.dir.path(), &name, &self.address(7200 + self.proxies.len()), &arguments));
+        self.proxies.push(Process::ringway(
+            self.dir.path(),
+            &name,
+            &self.address(7200 + self.proxies.len()),
+            &arguments,
+        ));
         self.proxies.last_mut().unwrap()
     }
 
@@ -213,6 +252,22 @@ impl Cluster {
         let listed = weights.iter().enumerate().filter(|(_, weight)| **weight >= 0.0);
         settings["pnodes"] = listed.map(|(number, weight)| json!({"name": Self::shard_name(number), "url": self.shards[number].url(), "weight": weight})).collect();
         settings
+    }
+
+    /// A topology of servers that are not shards.
+    pub fn own_servers(urls: &[String], weights: &[f64], mut settings: Value) -> Value {
+        settings["backend"] = "http".into();
+        settings["pnodes"] = urls
+            .iter()
+            .zip(weights)
+            .zip(SHARD_NAMES)
+            .map(|((url, weight), name)| json!({"name": name, "url": url, "weight": weight}))
+            .collect();
+        settings
+    }
+
+    pub fn control_only() -> Self {
+        Self::start(Options { shards: 0, weights: &[], ..Options::default() })
     }
 
     pub fn put_topology(&self, ring: &str, topology: &Value, query: &str) -> Reply {
@@ -270,7 +325,9 @@ impl Cluster {
     #[track_caller]
     pub fn settle(&self, id: u64) -> Value {
         let brief = || self.api().get(&format!("/v1/operations/{id}?moves_limit=0")).json();
-        eventually("an operation stops", brief, |operation| operation["state"].as_str().is_some_and(|state| !["running", "cancelling"].contains(&state)));
+        eventually("an operation stops", brief, |operation| {
+            operation["state"].as_str().is_some_and(|state| !["running", "cancelling"].contains(&state))
+        });
         eventually("an operation is read", || self.operation(id), |operation| operation["state"].is_string())
     }
 
@@ -283,7 +340,11 @@ impl Cluster {
 
     #[track_caller]
     pub fn wait_detail(&self, id: u64, words: &str) {
-        eventually(&format!("an operation says {words:?}"), || self.operation(id), |operation| operation["detail"].as_str().is_some_and(|detail| detail.contains(words)));
+        eventually(
+            &format!("an operation says {words:?}"),
+            || self.operation(id),
+            |operation| operation["detail"].as_str().is_some_and(|detail| detail.contains(words)),
+        );
     }
 
     #[track_caller]
@@ -302,18 +363,34 @@ impl Cluster {
 
     pub fn events(&self, kind: &str) -> Vec<Value> {
         let events = self.api().get("/v1/events?limit=10000").is(200).json();
-        events["events"].as_array().unwrap().iter().filter(|event| event["kind"].as_str().unwrap().starts_with(kind)).cloned().collect()
+        events["events"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|event| event["kind"].as_str().unwrap().starts_with(kind))
+            .cloned()
+            .collect()
     }
 
     /// The paths of objects that belong to a vnode.
     pub fn paths_in<const N: usize>(&self, vnode: u64) -> [String; N] {
-        let inside = |number: &u32| self.api().get(&format!("/v1/rings/default/lookup?account=t&bucket=v&name=k{number}")).json()["vnode"] == vnode;
+        let inside = |number: &u32| {
+            self.api().get(&format!("/v1/rings/default/lookup?account=t&bucket=v&name=k{number}")).json()["vnode"]
+                == vnode
+        };
         let mut names = (0..).filter(inside);
         std::array::from_fn(|_| format!("/t/buckets/v/objects/k{}", names.next().unwrap()))
     }
 
     pub fn load(&self, count: usize) {
-        let lines: String = (0..count).map(|n| format!("{}\n", json!({"account": "bulk", "bucket": "b", "name": format!("dir{}/{n}", n % 10), "doc": {"n": n}}))).collect();
+        let lines: String = (0..count)
+            .map(|n| {
+                format!(
+                    "{}\n",
+                    json!({"account": "bulk", "bucket": "b", "name": format!("dir{}/{n}", n % 10), "doc": {"n": n}})
+                )
+            })
+            .collect();
         self.feed(&["load", "-"], lines).ok();
     }
 

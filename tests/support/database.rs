@@ -11,7 +11,8 @@ use postgres::{Client, NoTls};
 
 use super::{Process, installation::Installation, until};
 
-static INSTALLATION: LazyLock<Installation> = LazyLock::new(|| Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap());
+static INSTALLATION: LazyLock<Installation> =
+    LazyLock::new(|| Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap());
 
 pub struct Postgres {
     pub process: Process,
@@ -25,21 +26,44 @@ impl Postgres {
         let (data, own_host) = (dir.join(format!("postgres-{port}")), host.to_owned());
         assert!(INSTALLATION.make_dir(&data).unwrap(), "PostgreSQL's user cannot get into {}", dir.display());
         let own_data = data.clone();
-        let mut process = Process::new(dir, &format!("postgres-{port}"), &format!("{host}:{port}"), move || INSTALLATION.server(&own_data, &own_host, port));
-        let tuning: &[_] = if durable { &["shared_buffers=2GB", "max_wal_size=8GB"] } else { &["shared_buffers=32MB", "fsync=off"] };
-        process.arguments = tuning.iter().chain(&["max_connections=300"]).flat_map(|setting| ["-c".into(), setting.to_string()]).collect();
+        let mut process = Process::new(dir, &format!("postgres-{port}"), &format!("{host}:{port}"), move || {
+            INSTALLATION.server(&own_data, &own_host, port)
+        });
+        let tuning: &[_] =
+            if durable { &["shared_buffers=2GB", "max_wal_size=8GB"] } else { &["shared_buffers=32MB", "fsync=off"] };
+        process.arguments = tuning
+            .iter()
+            .chain(&["max_connections=300"])
+            .flat_map(|setting| ["-c".into(), setting.to_string()])
+            .collect();
         Self { process, data, host: host.into(), port }
     }
 
     /// Without `durable` it survives the crash of any process, but not of the machine.
     pub fn new(dir: &Path, host: &str, port: u16, durable: bool) -> Self {
         let mut server = Self::at(dir, host, port, durable);
-        let options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync", "--wal-segsize=4", server.data.to_str().unwrap()];
-        let has_icu = INSTALLATION.run("initdb", options.iter().chain(&["--locale-provider=icu", "--icu-locale=en-US"])).is_ok();
+        let options = [
+            "-U",
+            "postgres",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--locale=C",
+            "--no-sync",
+            "--wal-segsize=4",
+            server.data.to_str().unwrap(),
+        ];
+        let has_icu =
+            INSTALLATION.run("initdb", options.iter().chain(&["--locale-provider=icu", "--icu-locale=en-US"])).is_ok();
         if !has_icu {
             INSTALLATION.run("initdb", options.iter().chain(&["--locale=en_US.UTF-8"])).unwrap();
         }
-        fs::write(server.data.join("pg_hba.conf"), "host all all 127.0.0.0/8 trust\nhost replication all 127.0.0.0/8 trust\n").unwrap();
+        fs::write(
+            server.data.join("pg_hba.conf"),
+            "host all all 127.0.0.0/8 trust\nhost replication all 127.0.0.0/8 trust\n",
+        )
+        .unwrap();
         server.start();
         server
     }
@@ -51,7 +75,9 @@ impl Postgres {
         standby.start();
         self.sql("postgres", "ALTER SYSTEM SET synchronous_standby_names = '*'");
         self.sql("postgres", "SELECT pg_reload_conf()");
-        until("the standby is synchronous", || self.count("postgres", "pg_stat_replication WHERE sync_state = 'sync'") == 1);
+        until("the standby is synchronous", || {
+            self.count("postgres", "pg_stat_replication WHERE sync_state = 'sync'") == 1
+        });
         standby
     }
 
@@ -72,7 +98,9 @@ impl Postgres {
     }
 
     fn run(&self, program: &str, arguments: &[&str]) {
-        INSTALLATION.run(program, ["-h", &self.host, "-p", &self.port.to_string(), "-U", "postgres"].iter().chain(arguments)).unwrap();
+        INSTALLATION
+            .run(program, ["-h", &self.host, "-p", &self.port.to_string(), "-U", "postgres"].iter().chain(arguments))
+            .unwrap();
     }
 
     pub fn start(&mut self) {

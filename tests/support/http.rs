@@ -61,8 +61,15 @@ impl Http {
     }
 
     pub fn within(base: &str, timeout: Duration) -> Self {
-        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0).allow_non_standard_methods(true);
-        let config = config.max_idle_age(Duration::from_secs(1)).timeout_connect(Some(timeout)).timeout_recv_response(Some(timeout));
+        let config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .max_redirects(0)
+            .allow_non_standard_methods(true);
+        let config = config
+            .max_idle_age(Duration::from_secs(1))
+            .timeout_connect(Some(timeout))
+            .timeout_recv_response(Some(timeout));
         Self { agent: config.build().into(), base: base.into(), headers: vec![] }
     }
 
@@ -79,9 +86,16 @@ impl Http {
     }
 
     pub fn send(&self, method: &str, path: &str, body: impl AsRef<[u8]>) -> Reply {
-        let request = self.headers.iter().fold(http::Request::builder(), |request, (name, value)| request.header(name, value.as_bytes()));
+        let request = self
+            .headers
+            .iter()
+            .fold(http::Request::builder(), |request, (name, value)| request.header(name, value.as_bytes()));
         let (request, body) = (request.method(method).uri(format!("{}{path}", self.base)), body.as_ref());
-        let sent = if body.is_empty() && !["PUT", "POST", "PATCH"].contains(&method) { self.agent.run(request.body(()).unwrap()) } else { self.agent.run(request.body(body).unwrap()) };
+        let sent = if body.is_empty() && !["PUT", "POST", "PATCH"].contains(&method) {
+            self.agent.run(request.body(()).unwrap())
+        } else {
+            self.agent.run(request.body(body).unwrap())
+        };
         let read = sent.and_then(|mut response| {
             let body = response.body_mut().with_config().limit(1 << 30).read_to_vec()?;
             Ok(Reply { status: response.status().as_u16(), headers: response.headers().clone(), body })

@@ -1,7 +1,12 @@
 //! Real processes on real PostgreSQL, for the tests, the demo and the benchmarks. Each cluster has a
 //! loopback address of its own, and nothing outlives the program that started it.
 
-#![allow(dead_code, unused_imports, clippy::unwrap_used, reason = "each program uses a part of this, and a failure here should stop it")]
+#![allow(
+    dead_code,
+    unused_imports,
+    clippy::unwrap_used,
+    reason = "each program uses a part of this, and a failure here should stop it"
+)]
 
 mod cluster;
 mod database;
@@ -11,6 +16,7 @@ mod installation;
 mod nginx;
 mod process;
 mod relay;
+mod stand_in;
 mod traffic;
 
 use std::{
@@ -27,6 +33,7 @@ pub use self::{
     nginx::{nginx, program},
     process::{Failpoint, Process},
     relay::{Link, Relay},
+    stand_in::{Asked, StandIn},
     traffic::{Report, Traffic},
 };
 
@@ -59,9 +66,19 @@ pub fn shared(name: &str) -> Option<PathBuf> {
     if !path.exists() {
         assert!(std::env::var_os("CI").is_none(), "{} is missing", path.display());
         // Not eprintln, which the test harness would swallow.
-        _ = std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: a test needs {}\n", path.display()).as_bytes());
+        _ = std::io::Write::write_all(
+            &mut std::io::stderr(),
+            format!("SKIPPED: a test needs {}\n", path.display()).as_bytes(),
+        );
     }
     path.exists().then_some(path)
+}
+
+/// One of the programs in `examples/`, which `cargo test` builds.
+pub fn example(name: &str) -> PathBuf {
+    let file = Path::new(RINGWAY).with_file_name("examples").join(name);
+    assert!(file.exists(), "run `cargo build --examples` first");
+    file
 }
 
 pub fn json_lines(text: &str) -> Vec<serde_json::Value> {

@@ -48,14 +48,25 @@ impl Process {
 
     pub fn spawn(&mut self) -> &mut Self {
         let log = fs::OpenOptions::new().create(true).append(true).open(&self.log).unwrap();
-        assert!(self.child.replace((self.launch)().args(&self.arguments).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()).is_none());
+        assert!(
+            self.child
+                .replace(
+                    (self.launch)().args(&self.arguments).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()
+                )
+                .is_none()
+        );
         self
     }
 
     #[track_caller]
     fn wait_until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
         until(what, || {
-            assert!(self.child.as_mut().unwrap().try_wait().unwrap().is_none(), "{} has exited: {}", self.address, self.log());
+            assert!(
+                self.child.as_mut().unwrap().try_wait().unwrap().is_none(),
+                "{} has exited: {}",
+                self.address,
+                self.log()
+            );
             holds(self)
         });
     }
@@ -126,12 +137,24 @@ impl Process {
     /// A figure in KiB from the kernel's status of the process, such as `VmHWM`.
     pub fn memory(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_matches(|c: char| !c.is_ascii_digit()).parse().unwrap()
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field))
+            .unwrap()
+            .trim_matches(|c: char| !c.is_ascii_digit())
+            .parse()
+            .unwrap()
     }
 
     /// The sum of the samples whose name and labels start like this.
     pub fn metric(&self, start: &str) -> f64 {
-        self.http.get("/metrics").text().lines().filter(|line| line.starts_with(start)).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        self.http
+            .get("/metrics")
+            .text()
+            .lines()
+            .filter(|line| line.starts_with(start))
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
     }
 }
 
@@ -145,7 +168,11 @@ impl Drop for Process {
         assert!(std::thread::panicking() || !log.contains("panicked at"), "{log}");
         if std::thread::panicking() && !log.is_empty() {
             let lines: Vec<_> = log.lines().collect();
-            eprintln!("--- {}\n{}", self.log.file_name().unwrap().display(), lines[lines.len().saturating_sub(6)..].join("\n"));
+            eprintln!(
+                "--- {}\n{}",
+                self.log.file_name().unwrap().display(),
+                lines[lines.len().saturating_sub(6)..].join("\n")
+            );
         }
     }
 }

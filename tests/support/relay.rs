@@ -48,7 +48,8 @@ fn pump(mut from: TcpStream, mut to: TcpStream, link: &Mutex<Link>, is_answer: b
 
 impl Relay {
     pub fn new(address: &str, target: &str) -> Self {
-        let (listener, link, target) = (TcpListener::bind(address).unwrap(), Arc::new(Mutex::new(Link::Open)), target.to_owned());
+        let (listener, link, target) =
+            (TcpListener::bind(address).unwrap(), Arc::new(Mutex::new(Link::Open)), target.to_owned());
         let relay = Self { address: address.into(), link: Arc::clone(&link) };
         spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| *link.lock().unwrap() != Link::Gone) {

@@ -30,13 +30,23 @@ pub struct Report {
 impl Report {
     #[track_caller]
     pub fn correct(self) -> Self {
-        assert!(self.wrong.is_empty(), "{} wrong answers, such as {:#?}", self.wrong.len(), &self.wrong[..self.wrong.len().min(5)]);
+        assert!(
+            self.wrong.is_empty(),
+            "{} wrong answers, such as {:#?}",
+            self.wrong.len(),
+            &self.wrong[..self.wrong.len().min(5)]
+        );
         self
     }
 
     #[track_caller]
     pub fn flawless(self) -> Self {
-        assert!(self.failures.is_empty(), "{} failures, such as {:#?}", self.failures.len(), &self.failures[..self.failures.len().min(5)]);
+        assert!(
+            self.failures.is_empty(),
+            "{} failures, such as {:#?}",
+            self.failures.len(),
+            &self.failures[..self.failures.len().min(5)]
+        );
         self.correct()
     }
 }
@@ -87,10 +97,16 @@ impl Client {
     }
 
     fn write(&mut self, name: &str, doc: Option<String>) -> bool {
-        let reply = self.send(if doc.is_some() { "PUT" } else { "DELETE" }, &format!("/{name}"), doc.as_deref().unwrap_or_default());
+        let reply = self.send(
+            if doc.is_some() { "PUT" } else { "DELETE" },
+            &format!("/{name}"),
+            doc.as_deref().unwrap_or_default(),
+        );
         let applied = matches!(reply.status, 200..300 | 404);
         if applied {
-            self.check(&format!("a write got {}", reply.status), name, &|old| old.is_none() == matches!(reply.status, 201 | 404));
+            self.check(&format!("a write got {}", reply.status), name, &|old| {
+                old.is_none() == matches!(reply.status, 201 | 404)
+            });
             self.report.replaced.extend(self.model.insert(name.into(), vec![doc]).into_iter().flatten().flatten());
         } else if reply.status != 503 {
             self.model.entry(name.into()).or_insert(vec![None]).push(doc);
@@ -111,7 +127,9 @@ impl Client {
             self.report.wrong.push(format!("a listing is out of order: {names:?}"));
         }
         for name in self.model.keys().chain(&names).cloned().collect::<Vec<_>>() {
-            self.check(&format!("listed: {}", names.contains(&name)), &name, &|doc| doc.is_some() == names.contains(&name));
+            self.check(&format!("listed: {}", names.contains(&name)), &name, &|doc| {
+                doc.is_some() == names.contains(&name)
+            });
         }
         true
     }
@@ -119,7 +137,8 @@ impl Client {
     fn run(mut self, shared: &Shared) -> Report {
         while !shared.stop.load(Relaxed) {
             let is_certain = |name: &String| self.model.get(name).is_none_or(|allowed| allowed.len() == 1);
-            let name = (0..).map(|number| format!("k{number}")).filter(is_certain).nth(fastrand::usize(..KEYS_EACH)).unwrap();
+            let name =
+                (0..).map(|number| format!("k{number}")).filter(is_certain).nth(fastrand::usize(..KEYS_EACH)).unwrap();
             let answered = match fastrand::u8(..50) {
                 0 if self.lists => self.list(),
                 0..20 => self.read(&name),
@@ -149,7 +168,16 @@ impl Traffic {
         let start = |_| {
             let own = |proxy: &Http| proxy.with_own_connections();
             let bucket = format!("/traffic/buckets/{:x}/objects", fastrand::u64(..));
-            let (client, shared) = (Client { proxies: proxies.iter().map(own).collect(), bucket, lists, model: BTreeMap::new(), report: Report::default() }, Arc::clone(&shared));
+            let (client, shared) = (
+                Client {
+                    proxies: proxies.iter().map(own).collect(),
+                    bucket,
+                    lists,
+                    model: BTreeMap::new(),
+                    report: Report::default(),
+                },
+                Arc::clone(&shared),
+            );
             std::thread::spawn(move || client.run(&shared))
         };
         let traffic = Self { clients: (0..clients).map(start).collect(), shared };

@@ -64,8 +64,8 @@ impl Installation {
             .find(|bin| bin.join("initdb").is_file() && bin.join("postgres").is_file())
             .context(HOW_TO_INSTALL)?;
         // What is on PATH may be a link, away from the other programs.
- let bin = bin.join("initdb").canonicalize()?.with_file_name("");
- let someone = || {
+        let bin = bin.join("initdb").canonicalize()?.with_file_name("");
+        let someone = || {
             ["postgres", "nobody"]
                 .into_iter()
                 .find_map(|name| User::from_name(name).ok()?)

@@ -1,6 +1,9 @@
 //! Drives the steps of a wave's copies on their targets, at the operation's pace.
 
-use std::{collections::BTreeMap, time::{Duration, Instant}};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
@@ -44,8 +47,11 @@ struct Brake {
 impl Brake {
     fn tighten(&mut self, round: &Stepped) -> Option<u16> {
         let shrinking = self.best.is_none_or(|best| round.backlog + round.rows / 4 < best);
-        (self.best, self.futile_rounds) =
-            if shrinking { (Some(round.backlog), 0) } else { (self.best.max(Some(round.backlog)), self.futile_rounds + 1) };
+        (self.best, self.futile_rounds) = if shrinking {
+            (Some(round.backlog), 0)
+        } else {
+            (self.best.max(Some(round.backlog)), self.futile_rounds + 1)
+        };
         (self.futile_rounds >= 2).then(|| {
             (self.ms, self.futile_rounds) = ((self.ms * 2).clamp(8, MAX_BRAKE_MS), 0);
             self.ms
@@ -113,11 +119,11 @@ impl LegCopy<'_> {
         let (mut brake, mut max_rows, meter) = (Brake::default(), self.job.pace.chunk_rows().min(250), &self.job.meter);
         loop {
             let since = Instant::now();
- let stepped = self.step(Goal::Advance, max_rows).await?;
- let took = since.elapsed();
- // Steps are kept short, so that a slow target makes progress rather than timing out.
- let most = if stepped.stage == Stage::CatchUp { UNPACED_ROWS } else { self.job.pace.chunk_rows() };
- max_rows = if took > LONG_STEP { (max_rows / 2).max(FEW_ROWS) } else { max_rows * 2 }.min(most);
+            let stepped = self.step(Goal::Advance, max_rows).await?;
+            let took = since.elapsed();
+            // Steps are kept short, so that a slow target makes progress rather than timing out.
+            let most = if stepped.stage == Stage::CatchUp { UNPACED_ROWS } else { self.job.pace.chunk_rows() };
+            max_rows = if took > LONG_STEP { (max_rows / 2).max(FEW_ROWS) } else { max_rows * 2 }.min(most);
             let part = |fraction: f64| meter.leg_reached(self.at, fraction * f64::from(self.leg.vnodes));
             match stepped.stage {
                 Stage::Clear => self.job.pace.spend(stepped.rows / 4).await,
@@ -131,9 +137,11 @@ impl LegCopy<'_> {
                     self.job.pace.spend(stepped.rows / 4).await;
                 }
                 // A catch-up is never paced: it has to outrun the writers.
-                Stage::CatchUp if stepped.backlog <= if took > LONG_STEP / 2 { FEW_ROWS } else { SMALL_BACKLOG } => return Ok(()),
+                Stage::CatchUp if stepped.backlog <= if took > LONG_STEP / 2 { FEW_ROWS } else { SMALL_BACKLOG } => {
+                    return Ok(());
+                }
                 Stage::CatchUp => {
-                                        if let Some(brake_ms) = brake.tighten(&stepped) {
+                    if let Some(brake_ms) = brake.tighten(&stepped) {
                         meter.say(format!(
                             "copying: {}; slowing its writers by {brake_ms} ms, so that the copy can catch up",
                             self.wave

@@ -27,14 +27,14 @@ use crate::{
     },
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 enum Kind {
     Move(usize),
     Split,
     Merge,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 struct Record {
     kind: Kind,
     range: PointRange,
@@ -65,6 +65,13 @@ pub struct Managers {
     last_number: u32,
 }
 
+impl std::fmt::Debug for Managers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let drivers: Vec<_> = self.drivers.iter().map(|driver| (driver.id, driver.task, &driver.seen)).collect();
+        write!(f, "{:?}, claimed as {:?}, driven as {drivers:?}", self.operations, self.claims)
+    }
+}
+
 impl Managers {
     pub fn are_idle(&self) -> bool {
         self.operations.is_empty()
@@ -76,7 +83,9 @@ impl Managers {
     }
 
     fn is_current(&self, driver: &Driver) -> bool {
-        self.operations.get(&driver.id).is_some_and(|record| (record.epoch, record.turn) == (driver.record.epoch, driver.record.turn))
+        self.operations
+            .get(&driver.id)
+            .is_some_and(|record| (record.epoch, record.turn) == (driver.record.epoch, driver.record.turn))
     }
 }
 
@@ -85,17 +94,25 @@ impl World {
     pub fn administer(&mut self) {
         if self.stormy && self.managers.operations.len() < self.scale.operations {
             let at = self.random.usize(..self.keys.len());
-            let range = PointRange { start: self.keys[at], end: self.keys[(at + self.random.usize(..2)).min(self.keys.len() - 1)] };
+            let range = PointRange {
+                start: self.keys[at],
+                end: self.keys[(at + self.random.usize(..2)).min(self.keys.len() - 1)],
+            };
             let kind = match self.random.u8(..10) {
                 0 => Kind::Split,
                 1 => Kind::Merge,
                 _ => Kind::Move(self.random.usize(..self.shards.len())),
             };
             let id = OperationId(self.managers.number().into());
-            self.managers.operations.insert(id, Record { kind, range, wave: None, order: None, paused: false, owner: None, epoch: 0, turn: 0 });
+            self.managers.operations.insert(
+                id,
+                Record { kind, range, wave: None, order: None, paused: false, owner: None, epoch: 0, turn: 0 },
+            );
         }
-        let (order, gives_order, resumes) = ([Order::Cancel, Order::Pause][self.random.usize(..2)], self.mishap(8), !self.stormy || self.mishap(2));
-        if let Some(record) = self.pick(self.managers.operations.len()).and_then(|at| self.managers.operations.values_mut().nth(at))
+        let (order, gives_order, resumes) =
+            ([Order::Cancel, Order::Pause][self.random.usize(..2)], self.mishap(8), !self.stormy || self.mishap(2));
+        if let Some(record) =
+            self.pick(self.managers.operations.len()).and_then(|at| self.managers.operations.values_mut().nth(at))
             && record.order != Some(Order::Cancel)
             && (gives_order || (record.paused && resumes))
         {
@@ -106,12 +123,22 @@ impl World {
         let live: Vec<_> = ["m0", "m1", "m2"].into_iter().filter(|_| !self.mishap(rarity)).collect();
         let owners: Vec<_> = self.managers.operations.iter().map(|(id, record)| (*id, record.owner.clone())).collect();
         for (id, owner) in spread(&owners, &live) {
-            self.managers.operations.entry(id).and_modify(|record| (record.owner, record.epoch) = (Some(owner.into()), record.epoch + 1));
+            self.managers
+                .operations
+                .entry(id)
+                .and_modify(|record| (record.owner, record.epoch) = (Some(owner.into()), record.epoch + 1));
         }
         let Managers { operations, drivers, .. } = &mut self.managers;
         for (id, record) in operations.iter().filter(|(_, record)| record.owner.is_some() && !record.paused) {
             if drivers.iter().all(|driver| (driver.id, driver.record.epoch) != (*id, record.epoch)) {
-                let seen = Seen { mover: Mover::Shards, done: 0, fault: None, order: record.order, pause_at: None, overdue: true };
+                let seen = Seen {
+                    mover: Mover::Shards,
+                    done: 0,
+                    fault: None,
+                    order: record.order,
+                    pause_at: None,
+                    overdue: true,
+                };
                 drivers.push(Driver { id: *id, record: record.clone(), seen, task: None, calls: vec![] });
             }
         }
@@ -120,7 +147,11 @@ impl World {
     pub fn answer(&mut self, call: u64, answer: Result<Answer, ApiError>) {
         let (lost, next_call) = (self.mishap(60), self.managers.number().into());
         let mut waiting = self.managers.drivers.iter_mut().filter(|_| !lost);
-        let Some((at, driver)) = waiting.find_map(|driver| Some((driver.calls.iter().position(|message| message.call == call)?, driver))) else { return };
+        let Some((at, driver)) =
+            waiting.find_map(|driver| Some((driver.calls.iter().position(|message| message.call == call)?, driver)))
+        else {
+            return;
+        };
         match answer {
             Ok(Answer::Done) => _ = driver.calls.swap_remove(at),
             Ok(Answer::Again) => {
@@ -133,7 +164,10 @@ impl World {
     }
 
     pub fn drive(&mut self) -> Result<(), Violation> {
-        let Some(mut driver) = self.pick(self.managers.drivers.len()).map(|at| self.managers.drivers.swap_remove(at)) else { return Ok(()) };
+        let Some(mut driver) = self.pick(self.managers.drivers.len()).map(|at| self.managers.drivers.swap_remove(at))
+        else {
+            return Ok(());
+        };
         let crashed = self.mishap(300);
         if !crashed && self.advance(&mut driver)? {
             self.managers.drivers.push(driver);
@@ -151,10 +185,16 @@ impl World {
                 driver.seen.fault = Some(Fault::passing("no answer"));
             }
             driver.seen.fault.take_if(|_| task == Task::Discard);
-            (driver.task, driver.calls, driver.seen.done) = (None, vec![], driver.seen.done + usize::from(driver.seen.fault.is_none()));
+            (driver.task, driver.calls, driver.seen.done) =
+                (None, vec![], driver.seen.done + usize::from(driver.seen.fault.is_none()));
         }
         let is_current = self.managers.is_current(driver);
-        if let Some(fault) = driver.seen.fault.as_ref().filter(|fault| fault.hold.is_some() && is_current && crate::sabotage::REMOVED.get().is_none()) {
+        if let Some(fault) = driver
+            .seen
+            .fault
+            .as_ref()
+            .filter(|fault| fault.hold.is_some() && is_current && crate::sabotage::REMOVED.get().is_none())
+        {
             return Err(Violation::NeedsAPerson(fault.message.clone()));
         }
         let Some(wave) = driver.record.wave.clone() else { return Ok(is_current && self.begin(driver)) };
@@ -164,8 +204,14 @@ impl World {
             _ if !is_current => return Ok(false),
             Action::Report(_) => return Ok(false),
             Action::Pause => return Ok(self.save(driver, Some(Wave { lingered: Some(wave.phase), ..wave }), true)),
+            Action::Enter(Phase::Done) if matches!(driver.record.kind, Kind::Move(_)) => {
+                self.managers.claims.retain(|claim| claim.operation != driver.id);
+                return Ok(self.managers.operations.remove(&driver.id).is_none());
+            }
             Action::Enter(Phase::Done | Phase::Pending) => {
-                self.managers.claims.retain(|claim| claim.operation != driver.id || matches!(driver.record.kind, Kind::Merge));
+                self.managers
+                    .claims
+                    .retain(|claim| claim.operation != driver.id || matches!(driver.record.kind, Kind::Merge));
                 self.save(driver, None, false);
             }
             Action::Enter(phase) => self.enter(driver, &wave, phase),
@@ -187,7 +233,8 @@ impl World {
         let (wave, edit) = wave.entering(phase, self.ring());
         self.issue(edit);
         self.save(driver, Some(wave), false);
-        (driver.seen.done, driver.seen.fault, driver.seen.overdue) = (0, None, driver.seen.overdue && phase != Phase::ReadOnly);
+        (driver.seen.done, driver.seen.fault, driver.seen.overdue) =
+            (0, None, driver.seen.overdue && phase != Phase::ReadOnly);
         self.tally.commits += u64::from(phase == Phase::Committed);
         self.tally.rollbacks += u64::from(phase == Phase::RollingBack);
     }
@@ -207,9 +254,17 @@ impl World {
             }
             let (fresh, ring) = (VnodeId(self.managers.number()), self.ring());
             let (moves, edit) = match driver.record.kind {
-                Kind::Move(to) => (ring.vnodes_in(range).map(|vnode| Move { vnode, to: ring.pnodes()[to].slot }).filter(|step| step.to != step.vnode.entry.slot).collect(), Edit::default()),
+                Kind::Move(to) => (
+                    ring.vnodes_in(range)
+                        .map(|vnode| Move { vnode, to: ring.pnodes()[to].slot })
+                        .filter(|step| step.to != step.vnode.entry.slot)
+                        .collect(),
+                    Edit::default(),
+                ),
                 Kind::Merge => (reshape::gather(ring, range), reshape::merge(ring, &[range])),
-                Kind::Split => (vec![], reshape::split(ring, reshape::middle(ring.vnode_at(range.start).range).as_slice(), fresh)),
+                Kind::Split => {
+                    (vec![], reshape::split(ring, reshape::middle(ring.vnode_at(range.start).range).as_slice(), fresh))
+                }
             };
             if !moves.is_empty() {
                 self.enter(driver, &Wave::new(ring, &moves), Phase::Copying);
@@ -229,9 +284,18 @@ impl World {
         let ring = &self.rings[0];
         let shard = |name: &str| ring.pnodes().iter().position(|pnode| pnode.name == name).unwrap();
         let requests: Vec<_> = match (task.command(self.random.u64(..2)), task) {
-            (Some((side, command)), _) => wave.orders(side, command).into_iter().map(|(pnode, orders)| (shard(&pnode), Request::Fence(wave.version, orders))).collect(),
+            (Some((side, command)), _) => wave
+                .orders(side, command)
+                .into_iter()
+                .map(|(pnode, orders)| (shard(&pnode), Request::Fence(wave.version, orders)))
+                .collect(),
             // Proxies' sessions may expire at any time, so a barrier promises nothing.
-            (_, Task::Barrier) if self.proxies.iter().any(|reached| self.rings[*reached].version() < wave.version) && self.random.u8(..3) > 0 => return,
+            (_, Task::Barrier)
+                if self.proxies.iter().any(|reached| self.rings[*reached].version() < wave.version)
+                    && self.random.u8(..3) > 0 =>
+            {
+                return;
+            }
             (_, Task::Barrier | Task::BriefBarrier) => vec![],
             _ => {
                 let goal = |range: PointRange| match task {
@@ -239,10 +303,24 @@ impl World {
                     Task::Recompare => Goal::Recompare(range.start),
                     _ => Goal::Advance,
                 };
-                wave.legs.iter().map(|leg| (shard(&leg.to), Request::Step(Copying { source: shard(&leg.from), range: leg.range, copy: wave.copy }, goal(leg.range)))).collect()
+                wave.legs
+                    .iter()
+                    .map(|leg| {
+                        (
+                            shard(&leg.to),
+                            Request::Step(
+                                Copying { source: shard(&leg.from), range: leg.range, copy: wave.copy },
+                                goal(leg.range),
+                            ),
+                        )
+                    })
+                    .collect()
             }
         };
-        driver.calls = requests.into_iter().map(|(shard, request)| Message { shard, call: self.managers.number().into(), request }).collect();
+        driver.calls = requests
+            .into_iter()
+            .map(|(shard, request)| Message { shard, call: self.managers.number().into(), request })
+            .collect();
         self.network.extend_from_slice(&driver.calls);
         driver.task = Some(task);
     }

@@ -60,7 +60,11 @@ pub struct Shard {
 
 impl Shard {
     pub fn owning(ring: &Ring, slot: Slot) -> Self {
-        let orders: Vec<_> = ring.runs().filter(|run| run.entry.slot == slot).map(|run| Order { range: run.range, command: Command::Own(Mode::Writable) }).collect();
+        let orders: Vec<_> = ring
+            .runs()
+            .filter(|run| run.entry.slot == slot)
+            .map(|run| Order { range: run.range, command: Command::Own(Mode::Writable) })
+            .collect();
         Self { fence: Fence::default().apply(ring.version(), &orders, NOW).unwrap(), ..Self::default() }
     }
 
@@ -87,7 +91,9 @@ impl World {
     pub fn receive(&mut self, message: Message) -> Result<(), Violation> {
         let shard = &mut self.shards[message.shard];
         let answer = match &message.request {
-            Request::Fence(version, orders) => shard.fence.apply(*version, orders, NOW).map(|fence| shard.fence = fence).map(|()| Some(Answer::Done)),
+            Request::Fence(version, orders) => {
+                shard.fence.apply(*version, orders, NOW).map(|fence| shard.fence = fence).map(|()| Some(Answer::Done))
+            }
             Request::Taken(Copying { range, copy, .. }, ids) => {
                 let admitted = shard.fence.admit_copy(*range, *copy, &[Hold::Logging, Hold::Frozen]);
                 admitted.map(|()| shard.changes.retain(|(id, _)| !ids.contains(id))).map(|()| Some(Answer::Again))
@@ -103,22 +109,47 @@ impl World {
         let (Copying { range, copy, .. }, stalled) = (copying, self.mishap(12));
         let (source, target) = (&self.shards[copying.source], &self.shards[message.shard]);
         let confirms = goal == Goal::Confirm;
-        target.fence.admit_copy(range, copy, if confirms { &[Hold::Sealed] } else { &[Hold::Receiving, Hold::Sealed] })?;
+        target.fence.admit_copy(
+            range,
+            copy,
+            if confirms { &[Hold::Sealed] } else { &[Hold::Receiving, Hold::Sealed] },
+        )?;
         if target.open.iter().any(|chunk| (chunk.copying.range, chunk.copying.copy) == (range, copy)) {
             return Err(Code::Unavailable.because("another step has its turn"));
         }
-        source.fence.admit_copy(range, copy, if confirms { &[Hold::Frozen] } else { &[Hold::Logging, Hold::Frozen] })?;
+        source.fence.admit_copy(
+            range,
+            copy,
+            if confirms { &[Hold::Frozen] } else { &[Hold::Logging, Hold::Frozen] },
+        )?;
 
         let pending: Vec<_> = source.changes.iter().filter(|(_, key)| range.contains(*key)).collect();
-        let settled = |shard: &Shard| shard.within(range).filter(|(key, _)| pending.iter().all(|change| change.1 != **key)).map(|(key, value)| (*key, *value)).collect::<Vec<_>>();
+        let settled = |shard: &Shard| {
+            shard
+                .within(range)
+                .filter(|(key, _)| pending.iter().all(|change| change.1 != **key))
+                .map(|(key, value)| (*key, *value))
+                .collect::<Vec<_>>()
+        };
         let verdict = |equal: bool| Ok(Some(if equal { Answer::Done } else { Answer::Mismatch }));
-        let (rows, taken, next) = match (goal, target.stages.get(&(range.start, copy)).copied().unwrap_or(Stage::Clear)) {
-            (Goal::Advance, Stage::Clear) => (target.within(range).map(|(key, _)| (*key, None)).collect(), vec![], Stage::Copy),
-            (Goal::Advance, Stage::Copy) => (source.within(range).map(|(key, value)| (*key, Some(*value))).collect(), vec![], Stage::Compare),
+        let (rows, taken, next) = match (goal, target.stages.get(&(range.start, copy)).copied().unwrap_or(Stage::Clear))
+        {
+            (Goal::Advance, Stage::Clear) => {
+                (target.within(range).map(|(key, _)| (*key, None)).collect(), vec![], Stage::Copy)
+            }
+            (Goal::Advance, Stage::Copy) => {
+                (source.within(range).map(|(key, value)| (*key, Some(*value))).collect(), vec![], Stage::Compare)
+            }
             (Goal::Advance, Stage::Compare) if settled(source) != settled(target) => return verdict(false),
             (Goal::Advance, Stage::Compare) => (vec![], vec![], Stage::CatchUp),
-            (Goal::Advance | Goal::Confirm, Stage::CatchUp) if confirms || pending.is_empty() => return verdict(pending.is_empty()),
-            (Goal::Advance, Stage::CatchUp) => (pending.iter().map(|(_, key)| (*key, source.rows.get(key).copied())).collect(), pending.iter().map(|(id, _)| *id).collect(), Stage::CatchUp),
+            (Goal::Advance | Goal::Confirm, Stage::CatchUp) if confirms || pending.is_empty() => {
+                return verdict(pending.is_empty());
+            }
+            (Goal::Advance, Stage::CatchUp) => (
+                pending.iter().map(|(_, key)| (*key, source.rows.get(key).copied())).collect(),
+                pending.iter().map(|(id, _)| *id).collect(),
+                Stage::CatchUp,
+            ),
             (Goal::Recompare(_), Stage::CatchUp) => return verdict(settled(source) == settled(target)),
             _ => return Err(Code::FenceMismatch.because("the copy has not been compared")),
         };
@@ -127,11 +158,21 @@ impl World {
     }
 
     pub fn is_working_on(&self, call: u64) -> bool {
-        self.network.iter().any(|message| message.call == call) || self.shards.iter().flat_map(|shard| &shard.open).any(|chunk| chunk.message.call == call && !chunk.stalled)
+        self.network.iter().any(|message| message.call == call)
+            || self
+                .shards
+                .iter()
+                .flat_map(|shard| &shard.open)
+                .any(|chunk| chunk.message.call == call && !chunk.stalled)
     }
 
     pub fn commit_chunk(&mut self) -> Result<(), Violation> {
-        let open: Vec<_> = self.shards.iter().enumerate().flat_map(|(shard, it)| (0..it.open.len()).map(move |at| (shard, at))).collect();
+        let open: Vec<_> = self
+            .shards
+            .iter()
+            .enumerate()
+            .flat_map(|(shard, it)| (0..it.open.len()).map(move |at| (shard, at)))
+            .collect();
         let Some((number, at)) = self.pick(open.len()).map(|at| open[at]) else { return Ok(()) };
         if self.shards[number].open[at].stalled && self.stormy && !self.mishap(30) {
             return Ok(());
@@ -150,7 +191,11 @@ impl World {
         if taken.is_empty() {
             self.answer(message.call, Ok(Answer::Again));
         } else {
-            self.network.push(Message { shard: copying.source, call: message.call, request: Request::Taken(copying, taken) });
+            self.network.push(Message {
+                shard: copying.source,
+                call: message.call,
+                request: Request::Taken(copying, taken),
+            });
         }
         self.check_shard(number)
     }
@@ -160,7 +205,9 @@ impl World {
         let number = self.random.usize(..self.shards.len());
         let shard = &mut self.shards[number];
         shard.changes.retain(|(_, key)| matches!(shard.fence.at(*key).hold, Hold::Logging | Hold::Frozen));
-        if let Some(interval) = shard.fence.intervals().iter().copied().find(|interval| interval.standing.hold == Hold::Purging) {
+        if let Some(interval) =
+            shard.fence.intervals().iter().copied().find(|interval| interval.standing.hold == Hold::Purging)
+        {
             let first = shard.within(interval.range).next().map(|(key, _)| *key);
             match first {
                 Some(key) => _ = shard.rows.remove(&key),

@@ -29,7 +29,7 @@ pub struct Scale {
 pub enum Violation {
     WrongData(String),
     NeedsAPerson(String),
-    NeverEnded,
+    NeverEnded(String),
 }
 
 #[derive(Debug, Default)]
@@ -87,7 +87,21 @@ impl World {
         keys.sort();
         let shards = ring.pnodes().iter().map(|pnode| Shard::owning(&ring, pnode.slot)).collect();
         let (network, strays, requests, proxies) = (vec![], vec![], vec![], vec![0; scale.proxies]);
-        Self { random, scale, stormy: true, rings: vec![ring], shards, managers: Managers::default(), network, strays, proxies, keys, tally: Tally::default(), truth: BTreeMap::new(), requests }
+        Self {
+            random,
+            scale,
+            stormy: true,
+            rings: vec![ring],
+            shards,
+            managers: Managers::default(),
+            network,
+            strays,
+            proxies,
+            keys,
+            tally: Tally::default(),
+            truth: BTreeMap::new(),
+            requests,
+        }
     }
 
     pub fn ring(&self) -> &Ring {
@@ -115,7 +129,7 @@ impl World {
             }
             self.step()?;
         }
-        Err(Violation::NeverEnded)
+        Err(Violation::NeverEnded(format!("{} requests, and {:?}", self.requests.len(), self.managers)))
     }
 
     fn step(&mut self) -> Result<(), Violation> {
@@ -130,7 +144,10 @@ impl World {
             91..95 => self.administer(),
             _ => self.deliver_a_stray()?,
         }
-        self.tally.trace = xxhash_rust::xxh3::xxh3_64_with_seed(&[choice, self.network.len() as u8, version.0 as u8], self.tally.trace);
+        self.tally.trace = xxhash_rust::xxh3::xxh3_64_with_seed(
+            &[choice, self.network.len() as u8, version.0 as u8],
+            self.tally.trace,
+        );
         if self.ring().version() == version { Ok(()) } else { self.check_owners() }
     }
 
@@ -153,17 +170,29 @@ impl World {
             let (proxy, latest) = (self.random.usize(..self.proxies.len()), self.rings.len() - 1);
             // The first proxy hardly ever hears, and any may get a delta that is already old.
             if !self.stormy || proxy > 0 || self.mishap(20) {
-                self.proxies[proxy] = if self.mishap(4) { self.random.usize(self.proxies[proxy]..=latest) } else { latest };
+                self.proxies[proxy] =
+                    if self.mishap(4) { self.random.usize(self.proxies[proxy]..=latest) } else { latest };
             }
         }
     }
 
     fn serve_a_client(&mut self) -> Result<(), Violation> {
         if self.stormy && self.requests.len() < 6 * self.scale.operations && self.mishap(3) {
-            let (proxy, key, value) = (self.random.usize(..self.proxies.len()), self.keys[self.random.usize(..self.keys.len())], self.random.u64(..));
-            self.requests.push(ClientRequest { proxy, key, write: [None, Some(None), Some(Some(value)), Some(Some(value))][self.random.usize(..4)], sent: None });
+            let (proxy, key, value) = (
+                self.random.usize(..self.proxies.len()),
+                self.keys[self.random.usize(..self.keys.len())],
+                self.random.u64(..),
+            );
+            self.requests.push(ClientRequest {
+                proxy,
+                key,
+                write: [None, Some(None), Some(Some(value)), Some(Some(value))][self.random.usize(..4)],
+                sent: None,
+            });
         }
-        let Some(mut request) = self.pick(self.requests.len()).map(|at| self.requests.swap_remove(at)) else { return Ok(()) };
+        let Some(mut request) = self.pick(self.requests.len()).map(|at| self.requests.swap_remove(at)) else {
+            return Ok(());
+        };
         let refused = match request.sent.take() {
             Some((shard, routed)) => match self.apply(shard, &request)? {
                 Ok(()) => return Ok(()),
@@ -178,7 +207,9 @@ impl World {
             }
         };
         match refused {
-            Some((refusal, routed)) if !retry::is_passing(&refusal, routed) => return Err(Violation::NeedsAPerson(format!("a move failed a request: {refusal}"))),
+            Some((refusal, routed)) if !retry::is_passing(&refusal, routed) => {
+                return Err(Violation::NeedsAPerson(format!("a move failed a request: {refusal}")));
+            }
             // The hold timeout.
             Some(_) if self.mishap(6) => {}
             _ => self.requests.push(request),
@@ -193,13 +224,16 @@ impl World {
             Err(refusal) => return Ok(Err(refusal)),
         };
         if found != expected {
-            return Err(Violation::WrongData(format!("a client found {found:?} at {key} on shard {shard}, after {expected:?} was acknowledged")));
+            return Err(Violation::WrongData(format!(
+                "a client found {found:?} at {key} on shard {shard}, after {expected:?} was acknowledged"
+            )));
         }
         if let Some(write) = request.write {
             self.tally.writes += 1;
             self.truth.remove(&key);
             self.truth.extend(write.map(|value| (key, value)));
-            (0..self.shards.len()).try_for_each(|other| self.check_key(other, key, other == self.ring().locate_point(key).index))?;
+            (0..self.shards.len())
+                .try_for_each(|other| self.check_key(other, key, other == self.ring().locate_point(key).index))?;
         }
         Ok(Ok(()))
     }
@@ -207,7 +241,12 @@ impl World {
     fn check_key(&self, shard: usize, key: Point, is_owner: bool) -> Result<(), Violation> {
         let Shard { fence, rows, .. } = &self.shards[shard];
         if (is_owner || fence.at(key).hold.serves()) && rows.get(&key) != self.truth.get(&key) {
-            return Err(Violation::WrongData(format!("shard {shard}, whose fence is {}, has {:?} at {key} and not {:?}", fence.at(key).hold, rows.get(&key), self.truth.get(&key))));
+            return Err(Violation::WrongData(format!(
+                "shard {shard}, whose fence is {}, has {:?} at {key} and not {:?}",
+                fence.at(key).hold,
+                rows.get(&key),
+                self.truth.get(&key)
+            )));
         }
         Ok(())
     }
@@ -215,7 +254,13 @@ impl World {
     /// Whoever would answer for a key has its last write.
     pub fn check_shard(&self, shard: usize) -> Result<(), Violation> {
         let served = self.shards[shard].fence.intervals().iter().filter(|interval| interval.standing.hold.serves());
-        served.flat_map(|interval| self.keys[self.keys.partition_point(|key| *key < interval.range.start)..].iter().take_while(|key| **key <= interval.range.end)).try_for_each(|key| self.check_key(shard, *key, false))
+        served
+            .flat_map(|interval| {
+                self.keys[self.keys.partition_point(|key| *key < interval.range.start)..]
+                    .iter()
+                    .take_while(|key| **key <= interval.range.end)
+            })
+            .try_for_each(|key| self.check_key(shard, *key, false))
     }
 
     /// So has whoever the ring names.

@@ -18,7 +18,8 @@ pub(in crate::shard) async fn first(
 
 pub(in crate::shard) async fn count(db: &Connection, range: PointRange) -> Result<u32, DbError> {
     let sql = "SELECT count(*) FROM changes WHERE point BETWEEN $1 AND $2";
-    Ok(u32::try_from(db.one(sql, &[&range.start.to_bigint(), &range.end.to_bigint()]).await?.get::<_, i64>(0)).unwrap_or(u32::MAX))
+    Ok(u32::try_from(db.one(sql, &[&range.start.to_bigint(), &range.end.to_bigint()]).await?.get::<_, i64>(0))
+        .unwrap_or(u32::MAX))
 }
 
 pub(in crate::shard) async fn points(db: &Connection, range: PointRange) -> Result<Vec<Point>, DbError> {

@@ -1,0 +1,72 @@
+# Each target installs the Debian or Ubuntu packages that it needs, and says so.
+NEED := scripts/install-packages build-essential
+NODE_TOOLS := target/node-tools
+FASH := target/fash
+FUZZ_SECONDS ?= 300
+
+.PHONY: dev test demo bench simulate chaos fuzz schemathesis lint deny api
+
+dev:
+	@$(NEED) postgresql
+	cargo build --locked --release
+	target/release/ringway dev
+
+test:
+	@$(NEED) postgresql curl nginx-light haproxy pgbouncer prometheus chromium-driver
+	cargo test --locked
+
+demo:
+	@$(NEED) postgresql
+	cargo bench --locked --bench demo
+
+# ONLY="router store" chooses groups.
+bench: $(FASH)
+	@$(NEED) postgresql nginx-light haproxy wrk
+	NODE_PATH=$(CURDIR)/$(FASH)/node_modules cargo bench --locked --bench bench -- $(ONLY)
+
+simulate:
+	SEEDS=$${SEEDS:-100000} cargo test --locked --profile simulation --lib simulation -- --include-ignored --nocapture
+
+chaos:
+	@$(NEED) postgresql
+	CHAOS_SECONDS=$${CHAOS_SECONDS:-1800} CHAOS_CUTOVERS=$${CHAOS_CUTOVERS:-1000} cargo test --locked --test cluster chaos -- --nocapture
+
+fuzz:
+	command -v cargo-fuzz || cargo install --locked cargo-fuzz
+	mkdir -p fuzz/corpus/parsers
+	CORPUS=$(CURDIR)/fuzz/corpus/parsers cargo test --locked --lib every_sample_is_accepted
+	cargo fuzz run --sanitizer none parsers -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048
+
+schemathesis:
+	@$(NEED) postgresql python3-venv
+	test -x target/schemathesis/bin/st || (python3 -m venv target/schemathesis && target/schemathesis/bin/pip install -q 'schemathesis==4.*')
+	SCHEMATHESIS=$(CURDIR)/target/schemathesis/bin/st cargo test --locked --test cluster schemathesis -- --ignored --nocapture
+
+lint: $(NODE_TOOLS)
+	@$(NEED) shellcheck
+	cargo fmt --check
+	rustfmt --check --edition 2024 fuzz/parsers.rs
+	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --no-default-features -- -D warnings
+	shellcheck .ci/run scripts/*
+	cp eslint.config.mjs $(NODE_TOOLS)/
+	$(NODE_TOOLS)/node_modules/.bin/eslint --config $(NODE_TOOLS)/eslint.config.mjs console benches
+	$(NODE_TOOLS)/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2023 --module es2022 console/*.js
+
+deny:
+	command -v cargo-deny || cargo install --locked cargo-deny
+	cargo deny check licenses bans sources
+
+api:
+	cargo run --locked -q -- openapi > api/openapi.json
+	cargo run --locked -q -- openapi --webhook > api/webhook.json
+
+$(NODE_TOOLS):
+	@$(NEED) npm
+	npm install --prefix $@ --no-audit --no-fund --silent eslint@9 @eslint/js@9 typescript@5
+
+# Only fash's big-integer library is compiled, against the headers of the Node.js that is here.
+$(FASH):
+	@$(NEED) npm
+	npm install --prefix $@ --no-audit --no-fund --silent --ignore-scripts fash@3.0.1
+	npm_config_nodedir=$$(dirname $$(dirname $$(readlink -f $$(command -v node)))) npm rebuild --prefix $@ bignum

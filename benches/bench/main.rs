@@ -1,0 +1,41 @@
+//! Runs ringway beside its peers, in short rounds that take turns, and prints the median of each
+//! ratio with its least and greatest. Arguments choose groups, and `ROUNDS` sets how many rounds.
+
+#![allow(clippy::unwrap_used, reason = "a failure should stop the run")]
+
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod growth;
+mod measure;
+mod moves;
+mod rings;
+mod router;
+mod store;
+
+fn main() {
+    let groups: [(&str, fn()); 10] = [
+        ("router", router::run),
+        ("store", store::run),
+        ("pause", moves::pause_and_rate),
+        ("rebalance", moves::rebalance),
+        ("fash", rings::beside_fash),
+        ("propagation", rings::propagation),
+        ("listing", growth::listings),
+        ("scale", growth::plan_and_barrier),
+        ("slow-keys", router::slow_keys),
+        ("takeover", moves::takeover),
+    ];
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    assert!(
+        chosen.iter().all(|name| groups.iter().any(|(known, _)| known == name)),
+        "the groups are {:?}",
+        groups.map(|(name, _)| name)
+    );
+    for (name, run) in
+        groups.into_iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|chosen| chosen == name))
+    {
+        println!("\n{name}");
+        run();
+    }
+}

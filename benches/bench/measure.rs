@@ -1,0 +1,140 @@
+//! Rounds, ratios, and the tools that put on load.
+
+use std::{
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use crate::support::*;
+
+pub const ROUND_SECONDS: &str = "2";
+
+/// Gives each column of figures from several rounds.
+pub fn rounds<const N: usize>(usual: usize, round: impl FnMut() -> [f64; N]) -> [Vec<f64>; N] {
+    let rows: Vec<_> = std::iter::repeat_with(round).take(setting("ROUNDS", usual)).collect();
+    std::array::from_fn(|column| rows.iter().map(|row| row[column]).collect())
+}
+
+pub fn quantile(figures: &[f64], part: f64) -> f64 {
+    let mut sorted = figures.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    sorted[((sorted.len() - 1) as f64 * part).round() as usize]
+}
+
+fn spread(figures: &[f64]) -> String {
+    let show = |part| {
+        Some(quantile(figures, part))
+            .map(|figure| format!("{figure:.*}", (2.0 - figure.log10().floor()).clamp(0.0, 5.0) as usize))
+            .unwrap()
+    };
+    format!("{} ({} to {})", show(0.5), show(0.0), show(1.0))
+}
+
+pub fn figure(what: &str, figures: &[f64]) {
+    println!("  {what}: {}", spread(figures));
+}
+
+pub fn ratio(what: &str, ours: &[f64], theirs: &[f64]) {
+    let ratios: Vec<_> = ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect();
+    println!("  {what}: {}; {} against {}", spread(&ratios), spread(ours), spread(theirs));
+}
+
+pub fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
+    let since = Instant::now();
+    work();
+    since.elapsed().as_secs_f64()
+}
+
+pub fn shell(script: &str) -> String {
+    Ran::of(Command::new("bash").args(["-eo", "pipefail", "-c", script]), b"").ok()
+}
+
+pub fn cpu_seconds(process: &Process) -> f64 {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
+    threads
+        .filter_map(|thread| {
+            std::fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
+        })
+        .sum::<f64>()
+        / 1e9
+}
+
+/// A document of 300 bytes that does not compress.
+pub fn document() -> String {
+    format!("{{\"blob\":\"{}\"}}", std::iter::repeat_with(fastrand::alphanumeric).take(289).collect::<String>())
+}
+
+pub fn object(number: usize) -> String {
+    format!("/bench/buckets/b/objects/k{number}")
+}
+
+pub fn fill(cluster: &Cluster, numbers: std::ops::Range<usize>) {
+    let doc = document();
+    let lines: String = numbers
+        .map(|number| format!("{{\"account\":\"bench\",\"bucket\":\"b\",\"name\":\"k{number}\",\"doc\":{doc}}}\n"))
+        .collect();
+    cluster.feed(&["load", "-"], lines).ok();
+}
+
+pub fn rest(cluster: &Cluster, databases: &[&str]) {
+    for database in databases {
+        let purging = || cluster.servers[0].count(database, "fences WHERE hold = 'purging'") > 0;
+        while purging() {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        cluster.sql(database, "VACUUM ANALYZE");
+    }
+    cluster.sql("postgres", "CHECKPOINT");
+}
+
+pub struct Load {
+    pub requests: f64,
+    pub rate: f64,
+    pub p99_ms: f64,
+}
+
+/// 64 connections, each asking for random keys below `keys`.
+pub fn wrk(cluster: &Cluster, pinning: &str, url: &str, method: &str, keys: usize) -> Load {
+    let rest = if method == "PUT" {
+        format!("content-length: 300\\r\\n\\r\\n{}", document().replace('"', "\\\""))
+    } else {
+        "\\r\\n".into()
+    };
+    let script = format!(
+        r#"request = function() return "{method} /bench/buckets/b/objects/k" .. math.random(0, {keys} - 1) .. " HTTP/1.1\r\nhost: bench\r\n{rest}" end
+        init = function() math.randomseed({}) end
+        done = function(s, latency) print(s.requests, s.duration, latency:percentile(99), s.errors.status + s.errors.read + s.errors.timeout) end"#,
+        fastrand::u32(..)
+    );
+    let printed =
+        shell(&format!("{pinning} wrk -t1 -c64 -d{ROUND_SECONDS} -s {} {url}", cluster.file("load.lua", script)));
+    let figures: Vec<f64> = printed.lines().last().unwrap().split('\t').map(|figure| figure.parse().unwrap()).collect();
+    assert_eq!(figures[3], 0.0, "{printed}");
+    Load { requests: figures[0], rate: figures[0] / figures[1] * 1e6, p99_ms: figures[2] / 1e3 }
+}
+
+/// The time in milliseconds of each request that some clients make while `work` runs.
+pub fn latencies(
+    proxy: &Http,
+    clients: usize,
+    request: impl Fn(&Http) -> Reply + Sync,
+    work: impl FnOnce(),
+) -> Vec<f64> {
+    let over = AtomicBool::new(false);
+    let client = || {
+        let proxy = proxy.with_own_connections();
+        let timed = || {
+            std::thread::sleep(Duration::from_millis(2));
+            1e3 * seconds(|| assert!([200, 201].contains(&request(&proxy).status)))
+        };
+        std::iter::repeat_with(timed).take_while(|_| !over.load(Relaxed)).collect::<Vec<_>>()
+    };
+    std::thread::scope(|scope| {
+        let clients: Vec<_> = (0..clients).map(|_| scope.spawn(client)).collect();
+        let worked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        over.store(true, Relaxed);
+        worked.unwrap();
+        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+    })
+}

@@ -1,0 +1,210 @@
+//! A cluster as it would run in production, and the files in `deploy/`.
+
+use std::{fs, process::Command};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use serde_json::Value;
+
+use crate::support::*;
+
+fn deploy_file(name: &str) -> String {
+    format!("{}/deploy/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    file: String,
+}
+
+impl Authority {
+    fn new(cluster: &Cluster) -> Self {
+        let mut parameters = CertificateParams::default();
+        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        parameters.distinguished_name.push(DnType::CommonName, "test authority");
+        let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
+        Self { file: cluster.file("ca.pem", issuer.pem()), issuer }
+    }
+
+    /// One file with a certificate for `host` and its key.
+    fn issue(&self, cluster: &Cluster, file: &str, host: &str) -> String {
+        let key = KeyPair::generate().unwrap();
+        let certificate = CertificateParams::new([host.into()]).unwrap().signed_by(&key, &self.issuer).unwrap();
+        fs::rename(cluster.file("draft.pem", certificate.pem() + &key.serialize_pem()), cluster.dir().join(file))
+            .unwrap();
+        cluster.dir().join(file).to_str().unwrap().into()
+    }
+}
+
+fn require_tls_of_postgres(cluster: &mut Cluster, authority: &Authority) {
+    let pem = authority.issue(cluster, "postgres.pem", &cluster.host);
+    fs::set_permissions(&pem, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+    Postgres::give(pem.as_ref());
+    let server = &mut cluster.servers[0];
+    server.process.arguments.extend(
+        ["ssl=on".into(), format!("ssl_cert_file={pem}"), format!("ssl_key_file={pem}")]
+            .into_iter()
+            .flat_map(|setting| ["-c".into(), setting]),
+    );
+    fs::write(
+        server.data.join("pg_hba.conf"),
+        "host postgres all 127.0.0.0/8 trust\nhostssl all all 127.0.0.0/8 trust\n",
+    )
+    .unwrap();
+    server.crash();
+    server.start();
+}
+
+#[test]
+fn with_tls_and_tokens_behind_haproxy_a_rebalance_and_a_rolling_restart_fail_no_request() {
+    let mut cluster = Cluster::bare(Options::default());
+    cluster.create_database("control");
+    let authority = Authority::new(&cluster);
+    let (ca, pem) = (authority.file.clone(), authority.issue(&cluster, "ringway.pem", &cluster.host));
+    let client = ["--token", "full", "--tls-ca", &ca, "--tls-cert", &pem, "--tls-key", &pem];
+    let server = [&client[..], &["--tls-client-auth", "--read-token", "read"]].concat();
+    (0..2).for_each(|_| _ = cluster.add_control(&server));
+    (0..3).for_each(|_| _ = cluster.add_shard(&server));
+    require_tls_of_postgres(&mut cluster, &authority);
+    for process in cluster.controls.iter_mut().chain(&mut cluster.shards) {
+        process.arguments[2] += &format!("?sslmode=verify-full&sslrootcert={ca}");
+        process.http.base = format!("https://{}", process.address);
+    }
+    (0..2)
+        .for_each(|_| _ = cluster.add_proxy(&[&server[..], &["--data-token", "data", "--drain-delay", "1s"]].concat()));
+
+    let curl = |address: &str, path: &str, more: &[&str]| {
+        Ran::of(
+            Command::new("curl")
+                .args(["-sSf", "--noproxy", "*", "--cacert", &ca, &format!("https://{address}{path}")])
+                .args(more),
+            b"",
+        )
+    };
+    let ready = |process: &Process| {
+        until("a process is ready", || curl(&process.address, "/ready", &["--cert", &pem]).code == Some(0))
+    };
+    cluster
+        .controls
+        .iter_mut()
+        .chain(&mut cluster.shards)
+        .chain(&mut cluster.proxies)
+        .for_each(|process| _ = process.spawn());
+    cluster.controls.iter().chain(&cluster.shards).for_each(ready);
+    let apply = |cluster: &Cluster, weights: &[f64], more: &[&str]| {
+        cluster
+            .feed(
+                &[&["apply", "-", "--yes", "--json"], &client[..], more].concat(),
+                cluster.topology(weights).to_string(),
+            )
+            .json()
+    };
+    apply(&cluster, &[1.0, 1.0], &[]);
+    cluster.proxies.iter().for_each(ready);
+    assert_ne!(curl(&cluster.proxies[0].address, "/ready", &[]).code, Some(0), "a client needs a certificate");
+
+    let settings = [
+        ("LISTEN", cluster.address(7400)),
+        ("TLS_CA", ca.clone()),
+        ("TLS_CLIENT_PEM", pem.clone()),
+        ("PROXY_ONE", cluster.address(7200)),
+        ("PROXY_TWO", cluster.address(7201)),
+    ];
+    let mut haproxy = Process::new(cluster.dir(), "haproxy", &cluster.address(7400), move || {
+        let mut command = tethered(program("haproxy"), "KILL");
+        command.args(["-db", "-n", "500", "-f", &deploy_file("haproxy.cfg")]).envs(settings.clone());
+        command
+    });
+    haproxy.start();
+    let targets: Vec<_> = cluster
+        .controls
+        .iter()
+        .chain(&cluster.shards)
+        .chain(&cluster.proxies)
+        .map(|process| process.address.clone())
+        .collect();
+    let scrape = format!(
+        "{{job_name: ringway, scheme: https, authorization: {{credentials: read}}, tls_config: {{ca_file: {ca}, cert_file: {pem}, key_file: {pem}}}, static_configs: [{{targets: {targets:?}}}]}}"
+    );
+    let config = cluster.file(
+        "prometheus.yaml",
+        format!(
+            "global: {{scrape_interval: 1s}}\nrule_files: [{:?}]\nscrape_configs: [{scrape}]\n",
+            deploy_file("prometheus/alerts.yaml")
+        ),
+    );
+    let mut prometheus =
+        Process::new(cluster.dir(), "prometheus", &cluster.address(7401), || tethered(program("prometheus"), "KILL"));
+    prometheus.arguments = vec![
+        format!("--config.file={config}"),
+        format!("--web.listen-address={}", prometheus.address),
+        format!("--storage.tsdb.path={config}.data"),
+    ];
+    prometheus.spawn();
+    let query = |expression: &str| prometheus.http.get(&format!("/api/v1/query?query={}", encode(expression))).json();
+    until("Prometheus scrapes every process", || query("sum(up)")["data"]["result"][0]["value"][1] == "7");
+
+    let traffic = Traffic::through(&[haproxy.http.bearing("data")], 4, true);
+    let paused =
+        apply(&cluster, &[1.0; 3], &["--pause-at", "copying", "--max-parallel-moves", "100"])["id"].to_string();
+    until("Prometheus sees the move", || query("ringway_control_moves")["data"]["result"][0].is_object());
+    cluster.run(&[&["operation", "resume", &paused], &client[..]].concat()).ok();
+    cluster.run(&[&["operation", "watch", &paused], &client[..]].concat()).ok();
+    until("Prometheus sees the cutovers", || {
+        query("ringway_control_cutover_duration_seconds_count")["data"]["result"][0].is_object()
+    });
+
+    authority.issue(&cluster, "ringway.pem", &cluster.host);
+    until("the certificate is reloaded", || cluster.shards[0].log().contains("reloaded"));
+    apply(&cluster, &[1.0, 0.0, 1.0], &["--detach"]);
+    for process in cluster.controls.iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies) {
+        process.stop();
+        ready(process.spawn());
+        traffic.flow();
+    }
+    apply(&cluster, &[1.0, 0.0, 1.0], &[]);
+    traffic.stop().flawless();
+    cluster.run(&[&["verify"], &client[..]].concat()).ok();
+    cluster.run(&[&["status", "--check"], &client[..]].concat()).ok();
+
+    for address in &targets {
+        let metrics = curl(address, "/metrics", &["--cert", &pem, "--oauth2-bearer", "read"]).ok();
+        Ran::of(Command::new(program("promtool")).args(["check", "metrics"]), metrics.as_bytes()).ok();
+    }
+    let (dashboard, alerts) = (
+        fs::read_to_string(deploy_file("grafana/ringway.json")).unwrap(),
+        fs::read_to_string(deploy_file("prometheus/alerts.yaml")).unwrap(),
+    );
+    for panel in serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].as_array().unwrap() {
+        assert_eq!(
+            query(&panel["targets"][0]["expr"].as_str().unwrap().replace("$__rate_interval", "1m"))["status"],
+            "success",
+            "{panel}"
+        );
+    }
+    cluster.shards[1].kill();
+    for name in [dashboard, alerts]
+        .concat()
+        .split(|c: char| !c.is_alphanumeric() && c != '_')
+        .filter(|word| word.starts_with("ringway_"))
+    {
+        until(&format!("there is a metric {name}"), || {
+            query(&format!("last_over_time({name}[10m])"))["data"]["result"][0].is_object()
+        });
+    }
+
+    let wrong_name =
+        cluster.shards[0].arguments[2].replace(&cluster.host, "other.test") + &format!("&hostaddr={}", cluster.host);
+    let mut misled =
+        Process::ringway(cluster.dir(), "misled", &cluster.address(7399), &["shard", "--database-url", &wrong_name]);
+    misled.spawn();
+    until("verify-full refuses another name", || misled.log().contains("not valid for name"));
+}
+
+#[test]
+fn the_alert_rules_pass_their_tests() {
+    Ran::of(
+        Command::new(program("promtool")).args(["test", "rules", &deploy_file("prometheus/alerts_test.yaml")]),
+        b"",
+    )
+    .ok();
+}
