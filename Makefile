@@ -25,7 +25,7 @@ bench: $(FASH)
 	NODE_PATH=$(CURDIR)/$(FASH)/node_modules cargo bench --locked --bench bench -- $(ONLY)
 
 simulate:
-	SEEDS=$${SEEDS:-100000} cargo test --locked --profile simulation --lib simulation -- --include-ignored --nocapture
+	SEEDS=$${SEEDS:-100000} cargo test --locked --release --lib simulation -- --include-ignored --nocapture
 
 chaos:
 	@$(NEED) postgresql
@@ -33,9 +33,11 @@ chaos:
 
 fuzz:
 	command -v cargo-fuzz || cargo install --locked cargo-fuzz
-	mkdir -p fuzz/corpus/parsers
-	CORPUS=$(CURDIR)/fuzz/corpus/parsers cargo test --locked --lib every_sample_is_accepted
-	cargo fuzz run --sanitizer none parsers -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048
+	mkdir -p target/fuzz/corpus/parsers
+	cp fuzz/manifest.toml target/fuzz/Cargo.toml
+	cp Cargo.lock target/fuzz/
+	CORPUS=$(CURDIR)/target/fuzz/corpus/parsers cargo test --locked --lib every_sample_is_accepted
+	cargo fuzz run --fuzz-dir target/fuzz --dev --sanitizer none parsers -- -max_total_time=$(FUZZ_SECONDS) -max_len=2048
 
 schemathesis:
 	@$(NEED) postgresql python3-venv

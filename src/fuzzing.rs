@@ -5,7 +5,7 @@ use bytes::{Bytes, BytesMut};
 
 use crate::{
     control::jobs::archive::Manifest,
-    placement::{Point, Ring, fash::Fash},
+    placement::{Point, Ring},
     protocol::{
         batch::{Batch, Outcome, Read, Write},
         line,
@@ -65,7 +65,7 @@ pub fn parse_anything(input: &[u8]) -> bool {
                 | round_trip::<Answer>(input)
         }
         4 => round_trip::<Chunk>(input) | round_trip::<Changes>(input) | round_trip::<Summary>(input),
-        5 => Fash::parse(text).and_then(|fash| fash.ring()).map(|ring| use_ring(&ring)).is_ok(),
+        5 => Ring::from_fash(text).map(|ring| use_ring(&ring)).is_ok(),
         6 => Manifest::parse(input).is_ok(),
         7 => line::parse(input).is_ok(),
         8 => text::decode(input).is_ok_and(|text| parse::from_json(&text).is_ok()),
@@ -88,7 +88,7 @@ mod tests {
 
     fn samples() -> Vec<Vec<u8>> {
         let line = br#"{"account": "a", "bucket": "b", "name": "c", "etag": "e", "modified": "2020-01-01T00:00:00Z", "doc": [1]}"#;
-        let (write, ring) = (line::parse(line).unwrap(), fixtures::ring(3, &[1.0, 1.0]).whole().encode());
+        let (write, ring) = (line::parse(line).unwrap(), fixtures::ring(3, &[1.0, 1.0]).encode());
         let row = Row {
             key: write.key.clone(),
             object: Object { etag: "e".into(), modified: Default::default(), doc: "1".into() },

@@ -15,8 +15,11 @@ fn wait_out(cluster: &Cluster, topology: &serde_json::Value, query: &str) {
     cluster.wait(id, "done");
 }
 
-/// Moves the ring's one vnode to the other shard at full speed. Gives the seconds, and the longest write in ms.
-fn move_vnode(cluster: &Cluster) -> [f64; 2] {
+/// Moves the ring's one vnode to the other shard at full speed. Gives the seconds, the longest write in ms,
+/// and the ms for which the vnode was read-only.
+fn move_vnode(cluster: &Cluster) -> [f64; 3] {
+    let read_only = || 1e3 * cluster.controls[0].metric("ringway_control_cutover_duration_seconds_sum");
+    let before = read_only();
     let (weights, source) = if cluster.vnodes("pnode") == ["a"] { ([0.0, 1.0], "a") } else { ([1.0, 0.0], "b") };
     let (doc, mut took) = (document(), 0.0);
     let topology = cluster.topology_with(&weights, serde_json::json!({"purge_after": "1h"}));
@@ -29,7 +32,7 @@ fn move_vnode(cluster: &Cluster) -> [f64; 2] {
     // Each round then starts with an empty target, as the peers do.
     cluster.sql(source, "TRUNCATE objects");
     cluster.sql("postgres", "CHECKPOINT");
-    [took, quantile(&writes, 1.0)]
+    [took, quantile(&writes, 1.0), read_only() - before]
 }
 
 pub fn pause_and_rate() {
@@ -39,8 +42,8 @@ pub fn pause_and_rate() {
     let (server, [psql, pg_dump]) =
         (&cluster.servers[0], ["psql", "pg_dump"].map(|name| Postgres::bin(name).display().to_string()));
     let scratch = server.create("scratch");
-    let [moved, longest, restored, piped] = rounds(5, || {
-        let [took, longest] = move_vnode(&cluster);
+    let [moved, longest, read_only, restored, piped] = rounds(5, || {
+        let [took, longest, read_only] = move_vnode(&cluster);
         let source = server.url(cluster.vnodes("pnode")[0].as_str().unwrap());
         server.sql("scratch", "DROP SCHEMA IF EXISTS ringway_shard CASCADE; CREATE SCHEMA ringway_shard");
         let restored = seconds(|| {
@@ -50,7 +53,7 @@ pub fn pause_and_rate() {
         let copy = |way: &str, url: &str| format!("{psql} -c 'COPY ringway_shard.objects {way} (FORMAT binary)' {url}");
         let piped = seconds(|| shell(&format!("{} | {}", copy("TO STDOUT", &source), copy("FROM STDIN", &scratch))));
         server.sql("scratch", "CHECKPOINT");
-        [took, longest, restored, piped]
+        [took, longest, read_only, restored, piped]
     });
     let rates = |times: &[f64]| times.iter().map(|time| OBJECTS as f64 / time).collect::<Vec<_>>();
     ratio(
@@ -63,7 +66,12 @@ pub fn pause_and_rate() {
 
     (1..10).for_each(|part| fill(&cluster, part * OBJECTS..(part + 1) * OBJECTS));
     cluster.sql("postgres", "CHECKPOINT");
-    let [larger] = rounds(3, || [move_vnode(&cluster)[1]]);
+    let [_, larger, larger_read_only] = rounds(3, || move_vnode(&cluster));
+    ratio(
+        "ms read-only at ten times the objects, to itself",
+        &larger_read_only,
+        &vec![quantile(&read_only, 0.5); larger.len()],
+    );
     ratio(
         "longest write in ms at ten times the objects, to itself",
         &larger,

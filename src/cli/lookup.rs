@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 
-use anyhow::{Context, Error, Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::{
@@ -12,7 +12,6 @@ use super::{
 use crate::{
     placement::{
         Entry, Hash, Header, Key, Ring, RingVersion,
-        fash::Fash,
         rule::{KeyRule, Template},
     },
     protocol::{
@@ -54,7 +53,7 @@ struct RingFile {
 
 fn read_ring(text: &str) -> Result<Ring> {
     if text.contains("\"pnodeToVnodeMap\"") {
-        return Fash::parse(text).and_then(|fash| fash.ring()).map_err(Error::msg);
+        return Ok(Ring::from_fash(text)?);
     }
     let RingFile { version, hash, key, bucket_key, vnodes } =
         serde_json::from_str(text).context("it is neither a ringway ring nor a fash ring")?;

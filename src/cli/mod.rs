@@ -93,14 +93,12 @@ enum Command {
     #[command(subcommand)]
     Proxies(status::ProxiesCommand),
     /// Say where a key lives
-    #[command(
-        after_help = "Examples:\n  ringway lookup alice photos beach.jpg\n  ringway lookup --ring-file ring.json --keys keys.txt --json"
-    )]
+    #[command(after_help = "Examples:\n  ringway lookup alice photos beach.jpg\n  ringway lookup --ring-file \
+                            ring.json --keys keys.txt --json")]
     Lookup(lookup::Arguments),
     /// Write objects from JSON Lines
-    #[command(
-        after_help = "Each line is like:\n  {\"account\": \"alice\", \"bucket\": \"photos\", \"name\": \"beach.jpg\", \"doc\": {\"size\": 1234}}"
-    )]
+    #[command(after_help = "Each line is like:\n  {\"account\": \"alice\", \"bucket\": \"photos\", \"name\": \
+                            \"beach.jpg\", \"doc\": {\"size\": 1234}}")]
     Load {
         /// A file, or - for standard input
         file: String,

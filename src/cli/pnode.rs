@@ -26,6 +26,9 @@ pub(super) enum Command {
         /// Give its ranges to the other pnodes and remove it, even if its database answers
         #[arg(long, conflicts_with = "url")]
         give_away: bool,
+        /// Go on although other pnodes do not answer, because they are lost too
+        #[arg(long)]
+        ignore_silent: bool,
         /// Where its restored or replacement database is served, if that has changed
         #[arg(long, value_name = "URL[,URL…]", value_delimiter = ',')]
         url: Option<Vec<String>>,
@@ -63,8 +66,8 @@ pub(super) async fn run(session: &Session, command: Command) -> Result<()> {
                 line(format_args!("pnode {name} is at {}, from ring version {}", urls.join(", "), ring.version))
             })
         }
-        Command::Recover { name, accept_data_loss, give_away, url, start } => {
-            let request = RecoverPnode { accept_data_loss, give_away, url: url.map(Into::into) };
+        Command::Recover { name, accept_data_loss, give_away, ignore_silent, url, start } => {
+            let request = RecoverPnode { accept_data_loss, give_away, ignore_silent, url: url.map(Into::into) };
             let mut report: Recovery = session
                 .slow_call(
                     start.on(Call::post(session.path(&format!("/pnodes/{}/recover", segment(&name)))).json(&request)),

@@ -43,9 +43,8 @@ pub(super) enum Command {
         start: Start,
     },
     /// Make vnodes writable, read_only, disabled or snapshot
-    #[command(
-        after_help = "Examples:\n  ringway vnode set-state read_only --vnodes 3,4\n  ringway vnode set-state writable --all"
-    )]
+    #[command(after_help = "Examples:\n  ringway vnode set-state read_only --vnodes 3,4\n  ringway vnode set-state \
+                            writable --all")]
     #[command(group = clap::ArgGroup::new("which").args(["vnodes", "range", "all"]).required(true))]
     SetState {
         /// writable, read_only, disabled, or snapshot, which cannot be undone

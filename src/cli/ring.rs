@@ -87,6 +87,9 @@ pub(super) enum Command {
     Recover {
         /// A topology with every pnode that holds data
         file: String,
+        /// Go on although a pnode was restored or lost too. What no pnode has comes back empty
+        #[arg(long)]
+        accept_data_loss: bool,
         #[command(flatten)]
         start: Start,
     },
@@ -258,12 +261,16 @@ pub(super) async fn run(session: &Session, command: Command) -> Result<()> {
             )?;
             start.request(session, OperationRequest::Delete { confirm }).await
         }
-        Command::Recover { file, start } => {
+        Command::Recover { file, accept_data_loss, start } => {
             start
                 .follow(
                     session,
                     session
-                        .slow_call(start.on(Call::post(session.path("/recover")).json(&read_topology(&file)?)))
+                        .slow_call(
+                            start.on(Call::post(session.path("/recover"))
+                                .query("accept_data_loss", Some(accept_data_loss))
+                                .json(&read_topology(&file)?)),
+                        )
                         .await?,
                 )
                 .await

@@ -208,7 +208,8 @@ impl Serving {
         let exposed = [self.listen].into_iter().chain(admin).find(|address| !address.ip().is_loopback());
         if let (Some(address), false, false) = (exposed, has_full_token, self.insecure) {
             bail!(
-                "{address} is not a loopback address, so pass --token or --token-file, or --insecure to let anyone do anything"
+                "{address} is not a loopback address, so pass --token or --token-file, or --insecure to let anyone do \
+                 anything"
             );
         }
         if !sources.tokens.is_empty() && !has_full_token {

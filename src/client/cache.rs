@@ -68,7 +68,7 @@ impl Cache {
         }) {
             return self.replace(&self.changes, &delta.encode());
         }
-        self.replace(&self.whole, &ring.whole().encode())?;
+        self.replace(&self.whole, &ring.encode())?;
         self.base = Some(ring.clone());
         fs::remove_file(&self.changes)
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
@@ -99,7 +99,7 @@ mod tests {
         cache.save(&first).unwrap();
         cache.save(&second).unwrap();
         assert!(fs::metadata(&cache.changes).unwrap().len() < 300);
-        assert_eq!(Cache::new(dir.path(), "r").load().unwrap().unwrap().whole(), second.whole());
+        assert_eq!(Cache::new(dir.path(), "r").load().unwrap().unwrap().encode(), second.encode());
 
         for file in [&cache.changes, &cache.whole] {
             let bytes = fs::read(file).unwrap();

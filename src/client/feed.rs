@@ -130,6 +130,7 @@ impl Feed {
         };
         let Some(deltas) = self.control.poll(&poll).await? else { return Ok(()) };
         let replayed = Ring::replay(held.as_ref(), &deltas);
+        drop(deltas);
         self.log.lock().needs_whole = replayed.is_err();
         self.install(replayed.map_err(|error| Code::Other.because(error.to_string()))?).await
     }

@@ -121,7 +121,11 @@ pub(super) async fn health(control: &Arc<Control>) -> Result<Health, ApiError> {
         .iter()
         .filter(|seen| seen.is_recent && heads.iter().all(|head| head.id != seen.ring_id))
     {
-        trouble.push(format!("the proxy at {} serves a ring {} that control does not have; if control's database was lost, run `ringway ring recover FILE`", seen.url, seen.ring));
+        trouble.push(format!(
+            "the proxy at {} serves a ring {} that control does not have; if control's database was lost, run \
+             `ringway ring recover FILE`",
+            seen.url, seen.ring
+        ));
     }
     Ok(Health { trouble, rings, managers, operations: records.into_iter().map(|record| record.shown).collect() })
 }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::protocol::operation::{Phase, Progress};
 
-const DEFAULT_ROWS_PER_SECOND: u32 = 10_000;
+const DEFAULT_ROWS_PER_SECOND: u32 = 5000;
 const MAX_CHUNK_ROWS: u32 = 4000;
 
 pub(super) struct Pace {

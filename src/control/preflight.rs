@@ -117,7 +117,11 @@ async fn examine(
             Some(expected) => judge(&found, expected)
                 .err()
                 .map(|fault| format!("{}; if it was lost, see `ringway pnode recover {name}`", fault.message)),
-            None => objection(&found, new, name),
+            None => objection(&found, new, name).or_else(|| {
+                let advice = "its database was given up in a recovery, and its rows are out of date; start it on an \
+                              empty database";
+                found.identity.current().map(|_| advice.into())
+            }),
         };
         let first = findings.databases.entry(name.into()).or_insert_with(|| found.identity.database_id.clone());
         let problem =

@@ -83,7 +83,8 @@ async fn work_for(
             }
             _ => {
                 return Err(invalid(
-                    "a merge needs two or more vnodes that are next to each other; `ringway ring show --vnodes` lists them in order",
+                    "a merge needs two or more vnodes that are next to each other; `ringway ring show --vnodes` lists \
+                     them in order",
                 ));
             }
         },
@@ -168,11 +169,11 @@ pub(super) enum Instruction {
     Tune(Retune),
 }
 
-/// The record's new state, order and tuning, and the word for it. `None` if it is so already.
-fn decide(
-    record: &Record,
-    instruction: Instruction,
-) -> Result<Option<(OperationState, Option<Order>, Tuning, &'static str)>, ApiError> {
+/// A record's new state, order and tuning, and the word for the change.
+type Decision = (OperationState, Option<Order>, Tuning, &'static str);
+
+/// `None` if the record is as asked already.
+fn decide(record: &Record, instruction: Instruction) -> Result<Option<Decision>, ApiError> {
     use OperationState::*;
     let (state, tuning, cancelled) = (record.shown.state, record.shown.tuning, record.order == Some(Order::Cancel));
     let blocks_writes = record.memo.wave.as_ref().is_some_and(|wave| !matches!(wave.phase, Phase::Copying));
@@ -195,6 +196,7 @@ fn decide(
         (Instruction::Tune(change), _) => {
             let new = tuning.retuned(change).checked()?;
             let released = state == Paused
+                && !record.memo.awaits_copy
                 && record.order.is_none()
                 && tuning.pause_at.is_some()
                 && new.pause_at != tuning.pause_at;

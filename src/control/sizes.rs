@@ -33,8 +33,7 @@ pub(super) async fn sample(control: &Control, ring: &Ring) -> Samples {
         let shard = ShardClient::of(&control.directory, ring, pnode);
         (pnode.slot, shard.ask::<Sample>("/v1/sample", &Measure { to: shard.address.clone(), pages }, TIMEOUT).await)
     };
-    let asks =
-        ring.pnodes().iter().filter(|_| ring.backend() == Backend::Store).map(|pnode| measure(pnode)).collect_vec();
+    let asks = ring.pnodes().iter().filter(|_| ring.backend() == Backend::Store).map(&measure).collect_vec();
     let mut samples = Samples::default();
     for (slot, answer) in stream::iter(asks).buffered(AT_ONCE).collect::<Vec<_>>().await {
         let Ok(Sample { weight, rows }) = answer else {

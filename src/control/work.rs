@@ -77,6 +77,8 @@ pub(super) struct Memo {
     /// The claim outlasts a pause or a hold.
     pub keeps_claim: bool,
     pub wave: Option<Wave>,
+    /// The wave is paused for a person to copy its data, and only `resume` says that they have.
+    pub awaits_copy: bool,
     /// Comparisons that have failed in a row.
     pub mismatches: u32,
     /// Where a copy by point goes on.

@@ -25,8 +25,7 @@ const CHUNK_ENTRIES: usize = 1024;
 
 /// Why a ring, or a change to one, was refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum DeltaError {
+pub(crate) enum DeltaError {
     /// The bytes are cut short or altered.
     #[error("the ring data is damaged: {0}")]
     Damaged(&'static str),
@@ -51,8 +50,7 @@ pub(crate) struct Edit {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Delta {
-    /// `None` for a whole ring.
-    pub base: Option<RingVersion>,
+    pub base: RingVersion,
     pub version: RingVersion,
     pub updated_at: Timestamp,
     pub digest: u64,
@@ -61,6 +59,7 @@ pub(crate) struct Delta {
 
 #[derive(Serialize, Deserialize)]
 struct Head {
+    /// `None` for a whole ring.
     base: Option<RingVersion>,
     version: RingVersion,
     updated_at: Timestamp,
@@ -93,28 +92,39 @@ fn entry_digest(entry: &Entry) -> u64 {
     xxh3_64(&pack(entry))
 }
 
+fn frame<'a>(head: &Head, count: usize, upserts: impl Iterator<Item = &'a Entry>, removed: &[Point]) -> Vec<u8> {
+    let head = serde_json::to_vec(head).expect("a head is plain data");
+    let mut out = Vec::with_capacity(PREAMBLE_BYTES + head.len() + (count + removed.len() + 1) * ENTRY_BYTES);
+    out.put_slice(MAGIC);
+    out.put_u8(FORMAT);
+    for count in [head.len(), count, removed.len()] {
+        out.put_u32(count as u32);
+    }
+    out.put_slice(&head);
+    upserts.for_each(|entry| out.put_slice(&pack(entry)));
+    removed.iter().for_each(|start| out.put_u64(start.0));
+    out.put_u64(xxh3_64(&out));
+    out
+}
+
 impl Delta {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let Self { base, version, updated_at, digest, ref edit } = *self;
-        let head = Head { base, version, updated_at, digest, header: edit.header.clone() };
-        let head = serde_json::to_vec(&head).expect("a head is plain data");
-        let mut out = Vec::with_capacity(
-            PREAMBLE_BYTES + head.len() + (edit.upserts.len() + edit.removed.len() + 1) * ENTRY_BYTES,
-        );
-        out.put_slice(MAGIC);
-        out.put_u8(FORMAT);
-        for count in [head.len(), edit.upserts.len(), edit.removed.len()] {
-            out.put_u32(count as u32);
-        }
-        out.put_slice(&head);
-        edit.upserts.iter().for_each(|entry| out.put_slice(&pack(entry)));
-        edit.removed.iter().for_each(|start| out.put_u64(start.0));
-        out.put_u64(xxh3_64(&out));
-        out
+        let head = Head { base: Some(base), version, updated_at, digest, header: edit.header.clone() };
+        frame(&head, edit.upserts.len(), edit.upserts.iter(), &edit.removed)
     }
+}
 
-    /// Reads one delta from the front of `input`.
-    pub(crate) fn decode(input: &mut &[u8]) -> Result<Self, DeltaError> {
+/// A delta or a whole ring, with its vnodes still packed.
+struct Frame<'a> {
+    head: Head,
+    upserts: &'a [u8],
+    removed: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// Reads one from the front of `input`.
+    fn decode(input: &mut &'a [u8]) -> Result<Self, DeltaError> {
         let cut_short = || DeltaError::Damaged("it is cut short");
         let preamble = input.get(..PREAMBLE_BYTES).ok_or_else(cut_short)?;
         let mut preamble = preamble.strip_prefix(MAGIC).ok_or(DeltaError::Damaged("it is not ring data"))?;
@@ -134,15 +144,7 @@ impl Delta {
         let (head, body) = frame[PREAMBLE_BYTES..].split_at(head);
         let (upserts, removed) = body.split_at(upserts);
         let head: Head = serde_json::from_slice(head).map_err(|_| DeltaError::Damaged("its head is unreadable"))?;
-        let mut edit = Edit {
-            header: head.header,
-            upserts: Vec::with_capacity(upserts.len() / ENTRY_BYTES),
-            removed: removed.chunks_exact(8).map(|mut start| Point(start.get_u64())).collect(),
-        };
-        for entry in upserts.chunks_exact(ENTRY_BYTES) {
-            edit.upserts.push(unpack(entry).ok_or(DeltaError::Damaged("a vnode's state is unknown"))?);
-        }
-        Ok(Self { base: head.base, version: head.version, updated_at: head.updated_at, digest: head.digest, edit })
+        Ok(Self { head, upserts, removed })
     }
 }
 
@@ -163,36 +165,47 @@ impl Ring {
         edit.removed.sort_unstable();
         edit.header = edit.header.filter(|header| *header != *self.header);
         let ring = self.edited(&edit, self.version.next(), at)?;
-        let delta = ring.delta(Some(self.version), edit);
+        let delta = ring.delta(self.version, edit);
         Ok((ring, delta))
     }
 
     /// Applies each delta in `bytes`, in turn. There must be at least one.
     pub(crate) fn replay(held: Option<&Self>, mut bytes: &[u8]) -> Result<Self, DeltaError> {
-        let mut ring = Self::applied(held, &Delta::decode(&mut bytes)?)?;
+        let mut ring = Self::applied(held, Frame::decode(&mut bytes)?)?;
         while !bytes.is_empty() {
-            ring = Self::applied(Some(&ring), &Delta::decode(&mut bytes)?)?;
+            ring = Self::applied(Some(&ring), Frame::decode(&mut bytes)?)?;
         }
         Ok(ring)
     }
 
-    fn applied(held: Option<&Self>, delta: &Delta) -> Result<Self, DeltaError> {
-        let empty = Self::empty();
-        let base = match delta.base {
-            None => &empty,
-            Some(base) => held.filter(|held| held.version == base).ok_or(DeltaError::Gap)?,
+    fn applied(held: Option<&Self>, Frame { mut head, upserts, removed }: Frame<'_>) -> Result<Self, DeltaError> {
+        // A whole ring is built a piece at a time, so that it is never in memory twice.
+        let (mut ring, piece_bytes) = match head.base {
+            None => (Self::empty(), 16 * CHUNK_ENTRIES * ENTRY_BYTES),
+            Some(base) => (held.filter(|held| held.version == base).ok_or(DeltaError::Gap)?.clone(), usize::MAX),
         };
-        let ring = base.edited(&delta.edit, delta.version, delta.updated_at)?;
-        if ring.digest != delta.digest {
+        let mut removed = removed.chunks_exact(8).map(|mut start| Point(start.get_u64()));
+        for piece in upserts.chunks(piece_bytes).pad_using(1, |_| &[]) {
+            let upserts = piece.chunks_exact(ENTRY_BYTES).map(unpack).collect::<Option<_>>();
+            let upserts = upserts.ok_or(DeltaError::Damaged("a vnode's state is unknown"))?;
+            let edit = Edit { header: head.header.take(), upserts, removed: removed.by_ref().collect() };
+            ring = ring.edited(&edit, head.version, head.updated_at)?;
+        }
+        if ring.digest != head.digest {
             return Err(DeltaError::Inconsistent("its digest differs"));
         }
         Ok(ring)
     }
 
-    pub(crate) fn whole(&self) -> Delta {
-        let mut upserts = Vec::with_capacity(self.len);
-        upserts.extend(self.entries());
-        self.delta(None, Edit { header: Some((*self.header).clone()), upserts, removed: vec![] })
+    /// All of the ring, in a form that `replay` takes with nothing held.
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let Self { version, updated_at, digest, .. } = *self;
+        frame(
+            &Head { base: None, version, updated_at, digest, header: Some((*self.header).clone()) },
+            self.len,
+            self.entries(),
+            &[],
+        )
     }
 
     /// One delta from `older` to this version. Shared chunks are skipped unread.
@@ -212,10 +225,10 @@ impl Ring {
                 EitherOrBoth::Left(old) => edit.removed.push(old.start),
             }
         }
-        self.delta(Some(older.version), edit)
+        self.delta(older.version, edit)
     }
 
-    fn delta(&self, base: Option<RingVersion>, edit: Edit) -> Delta {
+    fn delta(&self, base: RingVersion, edit: Edit) -> Delta {
         Delta { base, version: self.version, updated_at: self.updated_at, digest: self.digest, edit }
     }
 
@@ -326,7 +339,7 @@ mod tests {
         fn deltas_rebuild_what_a_plain_map_holds(count in 1..4000u32, steps in prop::collection::vec((any::<u64>(), 0..3u8, 1..1500usize), 1..12)) {
             let first = fixtures::ring(count, &[1.0, 1.0]);
             let mut model: BTreeMap<_, _> = first.entries().map(|entry| (entry.start, *entry)).collect();
-            let (mut ring, mut log) = (first.clone(), first.whole().encode());
+            let (mut ring, mut log) = (first.clone(), first.encode());
             for (point, kind, many) in steps {
                 let above = model.range(Point(point.max(1))..).take(many).map(|(_, entry)| *entry);
                 let mut edit = Edit::default();
@@ -342,7 +355,7 @@ mod tests {
                 ring = next;
             }
             let at_once = Ring::replay(Some(&first), &ring.since(&first).encode()).unwrap();
-            for ring in [Ring::replay(None, &log).unwrap(), Ring::replay(None, &ring.whole().encode()).unwrap(), at_once, ring] {
+            for ring in [Ring::replay(None, &log).unwrap(), Ring::replay(None, &ring.encode()).unwrap(), at_once, ring] {
                 prop_assert!(ring.entries().eq(model.values()));
                 prop_assert_eq!(ring.vnode_count(), model.len());
             }
@@ -350,7 +363,7 @@ mod tests {
 
         #[test]
         fn any_damage_is_noticed(at: prop::sample::Index, flip in 1..=255u8) {
-            let mut bytes = fixtures::ring(8, &[1.0]).whole().encode();
+            let mut bytes = fixtures::ring(8, &[1.0]).encode();
             let at = at.index(bytes.len());
             prop_assert!(Ring::replay(None, &bytes[..at]).is_err());
             bytes[at] ^= flip;

@@ -175,11 +175,34 @@ impl Fash {
         self.owners.iter().zip(0..).map(entry).collect()
     }
 
-    pub fn ring(&self) -> Result<Ring, String> {
+    fn ring(&self) -> Result<Ring, String> {
         let mut header = Header { backend: super::Backend::Http, hash: self.hash, ..Header::default() };
         self.pnodes.iter().for_each(|name| header.put_pnode(name, vec![], 1.0));
         let entries = self.entries(&header)?;
         Ring::first(header, entries, RingVersion::FIRST, jiff::Timestamp::UNIX_EPOCH).map_err(|error| error.to_string())
+    }
+}
+
+/// The text was not a whole fash ring.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct FashError(String);
+
+impl Ring {
+    /// Reads a ring that fash saved, for lookups with no control. Its pnodes have no URLs.
+    ///
+    /// ```
+    /// use ringway::placement::{Ring, State};
+    ///
+    /// let ring = Ring::from_fash(
+    ///     r#"{"vnodes": 2, "algorithm": {"NAME": "md5"}, "pnodeToVnodeMap": {"east": {"0": 1}, "west": {"1": "ro"}}}"#,
+    /// )?;
+    /// let place = ring.locate_raw("b");
+    /// assert_eq!((place.pnode().name(), place.state()), ("west", State::ReadOnly));
+    /// # Ok::<(), ringway::placement::FashError>(())
+    /// ```
+    pub fn from_fash(text: &str) -> Result<Self, FashError> {
+        Fash::parse(text).and_then(|fash| fash.ring()).map_err(FashError)
     }
 }
 

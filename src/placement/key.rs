@@ -66,6 +66,14 @@ pub(crate) fn check_bucket(bucket: &str) -> Result<(), KeyError> {
 impl Key {
     /// Checks the parts: 1 to 255 bytes without `/` for account and bucket, at most 1,024 bytes
     /// for the name, and no NUL in any.
+    ///
+    /// ```
+    /// use ringway::placement::Key;
+    ///
+    /// assert_eq!(Key::new("alice", "photos", "2026/beach.jpg")?.name(), "2026/beach.jpg");
+    /// assert!(Key::new("alice/bob", "photos", "beach.jpg").is_err());
+    /// # Ok::<(), ringway::placement::KeyError>(())
+    /// ```
     pub fn new(account: &str, bucket: &str, name: &str) -> Result<Self, KeyError> {
         check_account(account)?;
         check_bucket(bucket)?;

@@ -14,8 +14,9 @@ pub(crate) mod reshape;
 pub(crate) mod rule;
 pub(crate) mod transitions;
 
-pub use delta::DeltaError;
+pub(crate) use delta::DeltaError;
 pub(crate) use delta::Edit;
+pub use fash::FashError;
 pub use key::{Key, KeyError};
 pub(crate) use key::{check_account, check_bucket};
 pub use point::{Point, PointError, PointRange};

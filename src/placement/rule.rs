@@ -65,10 +65,10 @@ enum Piece {
 }
 
 impl Template {
-    pub(crate) fn render(&self, key: &Key) -> String {
-        let piece = |piece| -> Cow<'_, str> {
+    pub(crate) fn render<'a>(&'a self, key: &'a Key) -> String {
+        let piece = |piece: &'a Piece| -> Cow<'a, str> {
             match piece {
-                &Piece::Text(ref text) => text.into(),
+                Piece::Text(text) => text.into(),
                 Piece::Account => key.account().into(),
                 Piece::Bucket => key.bucket().into(),
                 Piece::Name => key.name().into(),
@@ -124,7 +124,8 @@ impl FromStr for KeyRule {
             "manta_parent" => Ok(Self::MantaParent),
             _ if text.contains('{') => text.parse().map(Self::Template),
             _ => Err(format!(
-                "{text:?} is not a key rule; write header:NAME, path, parent, manta_parent or a template such as {{account}}:{{bucket}}"
+                "{text:?} is not a key rule; write header:NAME, path, parent, manta_parent or a template such as \
+                 {{account}}:{{bucket}}"
             )),
         }
     }

@@ -59,7 +59,9 @@ impl Database {
             return Ok(());
         }
         Err(MigrateError::Unusable(
-            "the database is behind a pooler in transaction mode, and ringway keeps settings, locks and LISTEN on each connection; set pool_mode = session, or connect directly".into(),
+            "the database is behind a pooler in transaction mode, and ringway keeps settings, locks and LISTEN on \
+             each connection; set pool_mode = session, or connect directly"
+                .into(),
         ))
     }
 
@@ -75,7 +77,8 @@ impl Database {
         let name = self.schema.name;
         client
             .batch_execute(&format!(
-                "SET client_min_messages = warning; SET lock_timeout = '10s'; SELECT pg_advisory_lock({MIGRATION_LOCK})"
+                "SET client_min_messages = warning; SET lock_timeout = '10s'; SELECT \
+                 pg_advisory_lock({MIGRATION_LOCK})"
             ))
             .await?;
         if client.query_opt("SELECT FROM pg_namespace WHERE nspname = $1", &[&name]).await?.is_none() {

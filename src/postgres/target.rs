@@ -44,7 +44,9 @@ impl Target {
     pub fn parse(url: &str) -> Result<Self, String> {
         let (url, options) = split_tls_options(url.trim());
         let malformed = || {
-            "the database URL is not of the form postgres://USER:PASSWORD@HOST:PORT[,HOST:PORT]/DATABASE[?sslmode=MODE], or has an unknown option".to_owned()
+            "the database URL is not of the form \
+             postgres://USER:PASSWORD@HOST:PORT[,HOST:PORT]/DATABASE[?sslmode=MODE], or has an unknown option"
+                .to_owned()
         };
         let mut config: Config = url
             .parse()

@@ -35,7 +35,8 @@ pub(crate) fn check_name(what: &str, name: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "{name:?} is not a valid {what} name; use 1 to 63 letters, digits, '.', '_' or '-', and don't start with '.' or '-'"
+        "{name:?} is not a valid {what} name; use 1 to 63 letters, digits, '.', '_' or '-', and don't start with '.' \
+         or '-'"
     ))
 }
 

@@ -268,6 +268,8 @@ pub(crate) struct RecoverPnode {
     pub accept_data_loss: bool,
     /// Gives the ranges to the other pnodes and removes this one, even if its database answers.
     pub give_away: bool,
+    /// Goes on although other pnodes do not answer. Any copies that they have are not used.
+    pub ignore_silent: bool,
     /// Where the restored or replacement database is served, if not at the old address.
     pub url: Option<Urls>,
 }

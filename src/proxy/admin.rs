@@ -57,7 +57,7 @@ pub(super) fn router(proxy: Arc<Proxy>) -> Router {
         .route(
             "/status/ring",
             get(async |proxy: Shared| {
-                proxy.feed.current().map(|ring| ring.whole().encode()).ok_or_else(|| no_ring(proxy.feed.ring_name()))
+                proxy.feed.current().map(|ring| ring.encode()).ok_or_else(|| no_ring(proxy.feed.ring_name()))
             }),
         )
         .route("/ready", get(ready))

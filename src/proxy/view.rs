@@ -19,7 +19,8 @@ use crate::{
 };
 
 /// Few lanes make large batches. The second keeps requests flowing past one that is slow.
-const LANES: usize = 2;
+const WRITE_LANES: usize = 2;
+const READ_LANES: usize = 3;
 const MAX_HELD: usize = 8192;
 const MAX_HELD_BYTES: usize = 32 << 20;
 
@@ -28,6 +29,7 @@ pub(super) struct Writes(ShardClient);
 
 impl Runner for Reads {
     type Item = Read;
+    const SPREADS: bool = true;
 
     fn bytes(read: &Read) -> usize {
         read.key.joined().len()
@@ -68,8 +70,8 @@ impl Upstream {
         let shard = ShardClient::of(directory, ring, pnode);
         Self {
             pnode: pnode.clone(),
-            reads: Batcher::new(Reads(shard.clone()), LANES),
-            writes: Batcher::new(Writes(shard.clone()), LANES),
+            reads: Batcher::new(Reads(shard.clone()), READ_LANES),
+            writes: Batcher::new(Writes(shard.clone()), WRITE_LANES),
             shard,
             servers: Servers::new(&pnode.urls),
             held: Room::new(MAX_HELD, MAX_HELD_BYTES),

@@ -162,7 +162,8 @@ async fn list(shard: Shared, Json(ask): Json<Ask>) -> Result<Binary<Answer>, Api
 async fn quarantine_if_behind(shard: &Shard, identity: &Identity, expected: &Expected) -> Result<(), ApiError> {
     if is_behind(identity, expected) && !identity.quarantined {
         tracing::error!(
-            "this database is behind what control has confirmed, so it was restored; serving nothing until `ringway pnode recover`"
+            "this database is behind what control has confirmed, so it was restored; serving nothing until `ringway \
+             pnode recover`"
         );
         let quarantine = |old: &Authority, _| {
             let mut new = old.clone();

@@ -83,6 +83,7 @@ impl Reader {
 
 impl Runner for Reader {
     type Item = Addressed<Read>;
+    const SPREADS: bool = true;
 
     fn bytes(read: &Self::Item) -> usize {
         read.item.key.joined().len()

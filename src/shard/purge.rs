@@ -19,7 +19,7 @@ use crate::{
     transport::metrics::NO_LABELS,
 };
 
-const BATCH_ROWS: u32 = 1000;
+const BATCH_ROWS: u32 = 200;
 
 pub(super) async fn tidy_up(store: &Store) -> Result<(), ApiError> {
     let authority = store.authority(&store.database.connect().await?).await?;
@@ -62,6 +62,9 @@ async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
         failpoint("purge").await;
         let started = Instant::now();
         let transaction = store.database.begin().await?;
+        if !rows::take_purge_turn(&transaction).await? {
+            return Ok(());
+        }
         let (count, next) = rows::delete_some(&transaction, left, BATCH_ROWS).await?;
         let authority = store.pin(&transaction).await?;
         if !authority.may_purge() || authority.fence.within(interval.range).any(|now| now.standing != interval.standing)
@@ -70,8 +73,12 @@ async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
         }
         transaction.commit().await?;
         PURGED_ROWS.with_label_values(NO_LABELS).inc_by(count.into());
-        let Some(start) = next else { return retire(store, Some(interval)).await };
-        left = PointRange { start, ..left };
+        // Deleting nothing proves nothing: another process may have been purging the same rows.
+        if next.is_none() && rows::in_range(&store.database.connect().await?, interval.range, 1).await?.rows.is_empty()
+        {
+            return retire(store, Some(interval)).await;
+        }
+        left = PointRange { start: next.unwrap_or(interval.range.start), ..left };
         // Clients get most of the database's time.
         tokio::time::sleep(started.elapsed() * 3).await;
     }

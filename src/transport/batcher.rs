@@ -9,12 +9,16 @@ use tokio::sync::oneshot;
 use crate::protocol::batch::{Outcome, Refusal};
 
 const BATCH_ITEMS: usize = 512;
+const SMALLEST_SHARE: usize = 16;
 const BATCH_BYTES: usize = 4 << 20;
 const QUEUE_ITEMS: usize = 8192;
 const QUEUE_BYTES: usize = 32 << 20;
 
 pub(crate) trait Runner: Send + Sync + 'static {
     type Item: Send + 'static;
+    /// Shares a long queue with an idle lane. One large batch keeps only one process busy at a time,
+    /// and for reads there is no commit to save by it.
+    const SPREADS: bool = false;
 
     fn bytes(item: &Self::Item) -> usize;
 
@@ -22,11 +26,13 @@ pub(crate) trait Runner: Send + Sync + 'static {
     fn run(&self, items: Vec<Self::Item>) -> impl Future<Output = Vec<Outcome>> + Send;
 }
 
+type Reply = oneshot::Sender<Outcome>;
+
 struct Waiting<T> {
     item: T,
     /// Past this it is refused rather than started.
     deadline: Instant,
-    reply: oneshot::Sender<Outcome>,
+    reply: Reply,
 }
 
 struct Queue<T> {
@@ -81,12 +87,14 @@ impl<R: Runner> Batcher<R> {
         }
     }
 
-    fn take(&self) -> Option<(Vec<R::Item>, Vec<oneshot::Sender<Outcome>>)> {
+    fn take(self: &Arc<Self>) -> Option<(Vec<R::Item>, Vec<Reply>)> {
         let (mut queue, now) = (self.queue.lock(), Instant::now());
         queue.starting = false;
-        let room = queue.waiting.len().min(BATCH_ITEMS);
+        let shares =
+            if R::SPREADS && queue.waiting.len() >= 2 * SMALLEST_SHARE && queue.lanes < self.max_lanes { 2 } else { 1 };
+        let room = queue.waiting.len().div_ceil(shares).min(BATCH_ITEMS);
         let (mut items, mut replies, mut bytes) = (Vec::with_capacity(room), Vec::with_capacity(room), 0);
-        while items.len() < BATCH_ITEMS && bytes < BATCH_BYTES {
+        while items.len() < room && bytes < BATCH_BYTES {
             let Some(Waiting { item, deadline, reply }) = queue.waiting.pop_front() else { break };
             queue.bytes -= R::bytes(&item);
             if deadline < now {
@@ -100,6 +108,9 @@ impl<R: Runner> Batcher<R> {
         if items.is_empty() {
             queue.lanes -= 1;
             return None;
+        }
+        if !queue.waiting.is_empty() {
+            self.start_lane(&mut queue);
         }
         Some((items, replies))
     }

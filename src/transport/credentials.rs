@@ -59,10 +59,9 @@ impl TokenSource {
         };
         let plain = |token: &String| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         if tokens.is_empty() || !tokens.iter().all(plain) {
-            return Err(
-                "a token must be one or more visible ASCII characters, with no space; a token file holds one a line"
-                    .into(),
-            );
+            return Err("a token must be one or more visible ASCII characters, with no space; a token file holds one \
+                        a line"
+                .into());
         }
         Ok(tokens)
     }

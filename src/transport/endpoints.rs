@@ -14,6 +14,7 @@ use bytes::Bytes;
 use futures_util::future::select_ok;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Body;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -180,9 +181,13 @@ impl Endpoints {
                 Some(_) => Code::Unavailable.because(format!("{url} closed the connection")),
                 None => broken(failure.error()),
             })?;
-            let (head, body) = response.into_parts();
-            let body = Limited::new(body, MAX_ANSWER_BYTES).collect().await.map_err(|error| broken(&*error))?;
-            Ok::<_, ApiError>(Response::from_parts(head, body.to_bytes()))
+            let (head, mut body) = response.map(|body| Limited::new(body, MAX_ANSWER_BYTES)).into_parts();
+            // Each piece is let go as it comes, so that a large answer is not in memory twice.
+            let mut whole = Vec::with_capacity((body.size_hint().lower() as usize).min(128 << 20));
+            while let Some(frame) = body.frame().await {
+                whole.extend_from_slice(&frame.map_err(|error| broken(&*error))?.into_data().unwrap_or_default());
+            }
+            Ok::<_, ApiError>(Response::from_parts(head, whole.into()))
         };
         let late = |_| {
             Code::Timeout.because(format!("{url} did not answer within {}", humantime::format_duration(call.timeout)))

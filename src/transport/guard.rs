@@ -63,7 +63,10 @@ pub(crate) fn local_host(headers: &HeaderMap) -> Result<(), ApiError> {
             || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
     };
     let refused = || {
-        Code::Forbidden.because("without a token, only a loopback address or localhost is accepted as Host; start with --token or --insecure")
+        Code::Forbidden.because(
+            "without a token, only a loopback address or localhost is accepted as Host; start with --token or \
+             --insecure",
+        )
     };
     headers.get(header::HOST).is_none_or(is_local).then_some(()).ok_or_else(refused)
 }

@@ -137,7 +137,8 @@ impl Server {
             self.max_connections
         )));
         let head = format!(
-            "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+            "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-type: \
+             application/json\r\ncontent-length: {}\r\n\r\n",
             body.len()
         );
         _ = socket.write_all(&[head.as_bytes(), &body].concat());
@@ -173,6 +174,7 @@ impl Server {
         let mut connection = pin!(
             http1::Builder::new()
                 .half_close(true)
+                .writev(false)
                 .max_header_size(MAX_HEAD_BYTES)
                 .serve_connection(TokioIo::new(stream), service)
         );

@@ -317,7 +317,8 @@ fn histories_are_linearizable_under_faults() {
     let (cutovers, rollbacks) =
         (cutovers(&cluster), cluster.servers[0].count("control", "ring_versions WHERE summary LIKE 'rolling%'"));
     println!(
-        "seed {seed}: {:.0?}, {} faults, {cutovers} cutovers, {rollbacks} rollbacks, {count} requests ({unknown} unknown) on {} keys, {listings} listings",
+        "seed {seed}: {:.0?}, {} faults, {cutovers} cutovers, {rollbacks} rollbacks, {count} requests ({unknown} \
+         unknown) on {} keys, {listings} listings",
         run.since.elapsed(),
         faults.len(),
         by_key.len()

@@ -25,7 +25,8 @@ fn topology_files_read_the_same_however_they_were_saved() {
     let cluster = Cluster::start(Options::default());
     let (a, b) = (cluster.shards[0].url(), cluster.shards[1].url());
     let toml = format!(
-        "# two\nvnodes = 2.0\n[[pnodes]]\nname = \"b\"\nurl = \"{b}/\"\nweight = 1\n[[pnodes]]\nname = \"a\"\nurl = [\"{a}\"]\n"
+        "# two\nvnodes = 2.0\n[[pnodes]]\nname = \"b\"\nurl = \"{b}/\"\nweight = 1\n[[pnodes]]\nname = \"a\"\nurl = \
+         [\"{a}\"]\n"
     );
     for text in [format!("{:#}\n", cluster.topology(&[1.0, 1.0])), toml.clone()] {
         for saved in as_people_save_it(&text) {
@@ -117,7 +118,8 @@ fn schemathesis_finds_no_500_and_no_answer_outside_the_schema() {
     (schemas["Urls"], schemas["Topology"]["properties"]["webhook"], schemas["Registration"]["properties"]["url"]) =
         (json!({"anyOf": [urls, {"type": "array", "items": urls}]}), json!({"type": "null"}), urls);
     schemas["Topology"]["properties"]["vnodes"]["maximum"] = 64.into();
-    let config = "[parameters]\n\"path.ring\" = \"default\"\n[checks.not_a_server_error]\nexpected-statuses = [\"2xx\", \"3xx\", \"4xx\", \"503\"]\n";
+    let config = "[parameters]\n\"path.ring\" = \"default\"\n[checks.not_a_server_error]\nexpected-statuses = \
+                  [\"2xx\", \"3xx\", \"4xx\", \"503\"]\n";
     let (config, schema) = (cluster.file("schemathesis.toml", config), cluster.file("openapi.json", api.to_string()));
     let checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance";
     for (filter, process, mode) in

@@ -99,7 +99,11 @@ fn an_operator_plans_applies_pauses_resumes_and_cancels_by_keyboard() {
     browser.shows("lookup-result", "vnode 13, writable on pnode a");
 
     let edit = |topology: String, reason: &str| {
-        browser.run("document.getElementById('topology-text').value = arguments[0]; document.getElementById('reason').value = ''", json!([topology]));
+        browser.run(
+            "document.getElementById('topology-text').value = arguments[0]; document.getElementById('reason').value = \
+             ''",
+            json!([topology]),
+        );
         browser.keys("#reason", &format!("{reason}{ENTER}"));
     };
     edit(r#"{"<b>pnodes</b>": []}"#.into(), "");

@@ -123,7 +123,8 @@ fn with_tls_and_tokens_behind_haproxy_a_rebalance_and_a_rolling_restart_fail_no_
         .map(|process| process.address.clone())
         .collect();
     let scrape = format!(
-        "{{job_name: ringway, scheme: https, authorization: {{credentials: read}}, tls_config: {{ca_file: {ca}, cert_file: {pem}, key_file: {pem}}}, static_configs: [{{targets: {targets:?}}}]}}"
+        "{{job_name: ringway, scheme: https, authorization: {{credentials: read}}, tls_config: {{ca_file: {ca}, \
+         cert_file: {pem}, key_file: {pem}}}, static_configs: [{{targets: {targets:?}}}]}}"
     );
     let config = cluster.file(
         "prometheus.yaml",

@@ -5,8 +5,14 @@ use serde_json::json;
 use crate::support::*;
 
 fn on_insert(cluster: &Cluster, shard: &str, statement: &str) {
-    cluster.sql(shard, &format!("CREATE FUNCTION public.meddle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {statement}; RETURN NEW; END $$;
-        CREATE TRIGGER meddle BEFORE INSERT ON objects FOR EACH ROW EXECUTE FUNCTION public.meddle()"));
+    cluster.sql(
+        shard,
+        &format!(
+            "CREATE FUNCTION public.meddle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {statement}; RETURN NEW; \
+             END $$;
+        CREATE TRIGGER meddle BEFORE INSERT ON objects FOR EACH ROW EXECUTE FUNCTION public.meddle()"
+        ),
+    );
 }
 
 #[track_caller]
@@ -112,6 +118,16 @@ fn passing_faults_are_waited_out_and_named() {
     cluster.shards[0].start();
     cluster.wait(id, "done");
     cluster.run(&["status", "--check"]).ok();
+}
+
+#[test]
+fn verify_passes_over_a_pnode_whose_joining_was_cancelled() {
+    let mut cluster = Cluster::start(Options { shards: 3, ..Options::default() });
+    let id = cluster.begin(&cluster.topology_with(&[1.0; 3], json!({"group": "later"})), "");
+    cluster.order(id, "cancel");
+    cluster.add_control(&["--group", "later"]).start();
+    cluster.wait(id, "cancelled");
+    cluster.verify();
 }
 
 #[test]

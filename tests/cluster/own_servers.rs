@@ -16,7 +16,8 @@ fn webdav(cluster: &Cluster, port: usize) -> Process {
     nginx(
         cluster,
         port,
-        "server { listen LISTEN; root files; dav_methods PUT DELETE; create_full_put_path on; client_max_body_size 0; }",
+        "server { listen LISTEN; root files; dav_methods PUT DELETE; create_full_put_path on; client_max_body_size 0; \
+         }",
     )
 }
 
@@ -278,7 +279,12 @@ fn with_no_webhook_a_wave_waits_for_the_operator_and_a_lost_control_is_rebuilt_f
         |weights: &[f64], more: Value| Cluster::own_servers(&servers.each_ref().map(StandIn::url), weights, more);
     cluster.reach(&topology(&[1.0, 1.0], json!({"vnodes": 4})));
     cluster.add_proxy(&["--hold-timeout", "100ms"]).start();
-    let id = cluster.begin(&topology(&[1.0, 0.0], json!({})), "max_parallel_moves=1");
+    let id = cluster.begin(&topology(&[1.0, 0.0], json!({})), "max_parallel_moves=1&pause_at=writable");
+    cluster.wait(id, "paused");
+    assert_eq!(
+        cluster.api().send("PATCH", &format!("/v1/operations/{id}"), r#"{"pause_at": null}"#).json()["state"],
+        "paused"
+    );
     for vnode in [2, 3] {
         let [path] = cluster.paths_in(vnode);
         assert!(cluster.wait(id, "paused")["detail"].as_str().unwrap().contains("copy their data, then resume"));
@@ -318,11 +324,16 @@ fn the_example_mover_moves_rows_between_two_databases_under_traffic() {
         StandIn::new(&cluster.address(port), move |asked| {
             let (body, mut db) = (asked.text(), db.lock().unwrap());
             let sql = match &*asked.method {
-                "PUT" => "INSERT INTO objects VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = $2 RETURNING 200 + (xmax = 0)::int, ''",
+                "PUT" => {
+                    "INSERT INTO objects VALUES ($1, $2) ON CONFLICT (key) DO UPDATE SET value = $2 RETURNING 200 + \
+                     (xmax = 0)::int, ''"
+                }
                 "DELETE" => "DELETE FROM objects WHERE key = $1 RETURNING 200, $2::text",
                 _ => "SELECT 200, value || $2 FROM objects WHERE key = $1",
             };
-            db.query_opt(sql, &[&asked.target, &body]).unwrap().map_or((404, String::new()), |row| (row.get::<_, i32>(0) as u16, row.get(1)))
+            db.query_opt(sql, &[&asked.target, &body])
+                .unwrap()
+                .map_or((404, String::new()), |row| (row.get::<_, i32>(0) as u16, row.get(1)))
         })
     });
     let mut mover = Process::new(cluster.dir(), "mover", &cluster.address(7400), || tethered(example("mover"), "KILL"));

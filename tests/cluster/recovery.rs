@@ -59,7 +59,8 @@ fn pgbouncer_works_in_session_mode_and_transaction_mode_is_refused_at_start_up()
     let (host, users) = (cluster.host.clone(), cluster.file("users", "\"postgres\" \"\"\n"));
     let pools = format!("* = host={host} port=5500\nhasty = host={host} port=5500 dbname=a pool_mode=transaction");
     let config = format!(
-        "[databases]\n{pools}\n[pgbouncer]\nlisten_addr = {host}\nlisten_port = 6432\nunix_socket_dir =\nauth_type = trust\nauth_file = {users}\n"
+        "[databases]\n{pools}\n[pgbouncer]\nlisten_addr = {host}\nlisten_port = 6432\nunix_socket_dir =\nauth_type = \
+         trust\nauth_file = {users}\n"
     );
     let mut pooler = Process::new(cluster.dir(), "pgbouncer", &cluster.address(6432), || {
         Postgres::unprivileged(tethered(program("pgbouncer"), "KILL"))
@@ -219,6 +220,48 @@ fn a_lost_control_is_rebuilt_and_settles_a_move_at_any_phase() {
     }
     traffic.stop().correct();
     assert_eq!(cluster.dump().matches("\"bulk\"").count(), 500);
+}
+
+#[test]
+fn two_restored_shards_keep_the_only_copy_and_one_that_is_given_away_serves_no_more() {
+    let mut cluster = Cluster::start(Options::default());
+    cluster.load(200);
+    let (objects, backups) = (cluster.dump(), ["a", "b"].map(|shard| cluster.servers[0].back_up(shard)));
+    cluster.reach(&cluster.topology(&[1.0, 0.0]));
+    ["a", "b"].iter().zip(&backups).for_each(|(shard, backup)| cluster.servers[0].replace(shard, Some(backup)));
+    ["a", "b"].iter().for_each(|shard| trouble(&cluster, &format!("pnode {shard}: its database was restored")));
+    cluster.shards[1].kill();
+    cluster.run(&["pnode", "recover", "a", "--accept-data-loss"]).fails_with("may have copies that would be lost: b");
+    cluster.shards[1].start();
+    cluster.run(&["pnode", "recover", "a", "--accept-data-loss"]).fails_with("ringway pnode recover b");
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok();
+    assert!(cluster.dump() == objects);
+
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss", "--give-away"]).ok();
+    assert_eq!(cluster.shards[1].http.get("/status").json()["quarantined"], true);
+    assert!(
+        cluster
+            .put_topology("default", &cluster.topology(&[1.0, 1.0]), "")
+            .fails(422, "preflight_failed")
+            .contains("given up")
+    );
+    all_is_well(&cluster);
+}
+
+#[test]
+fn control_and_a_shard_lost_together_are_recovered_too() {
+    let cluster = Cluster::start(Options::default());
+    let [safe] = cluster.paths_in(0);
+    cluster.data().put(&safe, "1").is(201);
+    ["control", "b"].iter().for_each(|database| cluster.servers[0].replace(database, None));
+    let recover = |more: &[&str]| {
+        cluster.feed(&[&["ring", "recover", "-"], more].concat(), cluster.topology(&[1.0, 1.0]).to_string())
+    };
+    eventually("both have started afresh", || recover(&[]), |ran| ran.err.contains("pass --accept-data-loss"));
+    recover(&["--accept-data-loss"]).ok();
+    cluster.reach(&cluster.topology(&[1.0, 1.0]));
+    cluster.data().get(&safe).is(200);
+    all_is_well(&cluster);
 }
 
 /// Reads and acknowledges the whole queue.

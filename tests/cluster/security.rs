@@ -61,6 +61,17 @@ fn no_route_is_open_by_accident() {
         }
         process.http.get("/ready").is(200);
     }
+    let lure = StandIn::new(&cluster.address(7399), |asked| panic!("control sent {:?}", asked.headers));
+    let plan = cluster
+        .api()
+        .bearing("read")
+        .post("/v1/rings/default/plan", json!({"pnodes": [{"name": "a", "url": lure.url()}]}))
+        .is(200)
+        .json();
+    assert_eq!(
+        (&plan["problems"], &plan["warnings"][0]),
+        (&json!([]), &json!("the pnodes were not checked, which takes the full token"))
+    );
     let register = json!({"proxy": {"id": "x", "url": cluster.proxies[0].url(), "protocol": 1}});
     cluster.api().bearing("read").post("/v1/rings/default/poll", register).fails(403, "forbidden");
 }

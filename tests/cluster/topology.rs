@@ -50,6 +50,33 @@ fn the_preflight_names_every_bad_pnode_at_once_and_changes_nothing() {
 }
 
 #[test]
+fn a_protocol_one_away_works_and_a_wider_gap_is_named() {
+    let cluster = Cluster::start(Options { shards: 3, ..Options::default() });
+    for (protocol, works) in [(2, true), (3, false)] {
+        let mut inspection = cluster.shards[2].http.post("/v1/inspect", json!({})).is(200).json();
+        let mut status = cluster.data().get("/status").json();
+        (inspection["protocol"], inspection["from_a_later_release"], status["id"]) =
+            (json!(protocol), json!(1), json!("later"));
+        let later = StandIn::new(&cluster.address(7300 + protocol), move |asked| {
+            (200, if asked.method == "GET" { &status } else { &inspection }.to_string())
+        });
+        let mut topology = cluster.topology(&[1.0; 3]);
+        topology["pnodes"][2]["url"] = later.url().into();
+        cluster
+            .api()
+            .post("/v1/rings/default/poll", json!({"proxy": {"id": "later", "url": later.url(), "protocol": protocol}}))
+            .is(200);
+
+        let (plan, status) = (cluster.feed(&["plan", "-"], topology.to_string()), cluster.run(&["status", "--check"]));
+        assert_eq!([plan.code == Some(0), status.code == Some(0)], [works; 2]);
+        assert_eq!(
+            [plan.err.contains("pnode c: it speaks protocol 3"), status.out.contains("proxy later speaks protocol 3")],
+            [!works; 2]
+        );
+    }
+}
+
+#[test]
 fn a_plan_is_shown_bound_to_its_version_and_recorded_with_who_and_why() {
     let cluster = Cluster::start(Options { shards: 3, vnodes: 12, ..Options::default() });
     cluster.load(1200);
@@ -129,6 +156,10 @@ fn a_proxy_fails_over_between_a_pnodes_urls_and_every_role_restarts_without_a_fa
     cluster.controls[0].stop();
     traffic.flow();
     cluster.controls[0].start();
+    cluster.load(20_000);
+    topology["pnodes"][0]["weight"] = 0.into();
+    cluster.reach(&topology);
+    until("two shard processes have purged their one database", || cluster.rows_on("a") == 0);
     traffic.stop().flawless();
     cluster.proxies[1].stop();
     assert_eq!(cluster.api().get("/v1/rings/default/proxies").json()["proxies"].as_array().unwrap().len(), 1);

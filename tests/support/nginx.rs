@@ -24,7 +24,8 @@ pub fn nginx(cluster: &Cluster, port: usize, http: &str) -> Process {
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};")).concat();
     let user = if nix::unistd::Uid::effective().is_root() { "user root;" } else { "" };
     let config = format!(
-        "daemon off; master_process off; {user} pid nginx.pid; error_log stderr; events {{ worker_connections 4096; }} http {{ access_log off; {scratch} {} }}",
+        "daemon off; master_process off; {user} pid nginx.pid; error_log stderr; events {{ worker_connections 4096; \
+         }} http {{ access_log off; {scratch} {} }}",
         http.replace("LISTEN", &address)
     );
     let file = cluster.file(&format!("{name}.conf"), config);

@@ -262,15 +262,11 @@ impl Arguments {
         .flatten()
         .collect::<String>();
         let advice = format!(
-            "ringway is ready. The console is at {control}/ and the logs are in {dir}/logs.\n\n\
-            Store an object, and read it back:\n  \
-            curl -X PUT {proxy}/alice/buckets/photos/objects/beach.jpg -d '{{\"size\": 1234}}'\n  \
-            curl {proxy}/alice/buckets/photos/objects/beach.jpg\n  \
-            curl {proxy}/alice/buckets/photos/objects\n\n\
-            Edit {dir}/topology.json and apply it, or grow onto all {shards} running shards:\n  \
-            {program} apply {dir}/grown.json{flags}\n  \
-            {program} status{flags}\n\n\
-            Ctrl-C stops everything, and keeps the data."
+            "ringway is ready. The console is at {control}/ and the logs are in {dir}/logs.\n\nStore an object, and \
+             read it back:\n  curl -X PUT {proxy}/alice/buckets/photos/objects/beach.jpg -d '{{\"size\": 1234}}'\n  \
+             curl {proxy}/alice/buckets/photos/objects/beach.jpg\n  curl {proxy}/alice/buckets/photos/objects\n\nEdit \
+             {dir}/topology.json and apply it, or grow onto all {shards} running shards:\n  {program} apply \
+             {dir}/grown.json{flags}\n  {program} status{flags}\n\nCtrl-C stops everything, and keeps the data."
         );
         advice.lines().try_for_each(line)
     }

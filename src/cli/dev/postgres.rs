@@ -10,8 +10,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Uid, User};
 
-const HOW_TO_INSTALL: &str = "cannot find PostgreSQL's server programs (initdb and postgres); install them with `sudo apt-get install postgresql`, \
-    `sudo dnf install postgresql-server` or `brew install postgresql`, or set RINGWAY_PG_BIN to their directory";
+const HOW_TO_INSTALL: &str = "cannot find PostgreSQL's server programs (initdb and postgres); install them with `sudo \
+                              apt-get install postgresql`, `sudo dnf install postgresql-server` or `brew install \
+                              postgresql`, or set RINGWAY_PG_BIN to their directory";
 
 /// A command whose process gets `signal` when its standard input closes, so that it cannot outlive us.
 pub fn tethered(program: impl AsRef<OsStr>, signal: &str) -> Command {

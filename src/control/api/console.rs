@@ -11,7 +11,8 @@ use crate::{
     transport::web::{Json, Path},
 };
 
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'";
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' \
+                      data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'";
 const SLICES: u32 = 720;
 
 macro_rules! files {

@@ -86,7 +86,7 @@ pub(super) fn router(control: Arc<Control>) -> Router {
 }
 
 /// Who asks for a change, why, and how it is to run.
-#[derive(Deserialize, IntoParams)]
+#[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 struct Asking {
@@ -99,7 +99,7 @@ struct Asking {
     /// Stops each move once this phase is in force.
     #[param(inline)]
     pause_at: Option<Phase>,
-    /// For the whole operation. 0 is no limit, and the default is 10,000.
+    /// For the whole operation. 0 is no limit, and the default is 5,000.
     max_rows_per_second: Option<u32>,
     /// The most vnodes in a wave.
     max_parallel_moves: Option<u32>,

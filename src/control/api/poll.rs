@@ -70,7 +70,7 @@ async fn deltas(control: &Control, ring: &Ring, held: Option<&HeldRing>) -> Resu
         (Some(held), None) => {
             rings::deltas(&control.database.connect().await?, ring.id(), Some(held.version), ring.version()).await
         }
-        (None, None) => Ok(block_in_place(|| ring.whole().encode())),
+        (None, None) => Ok(block_in_place(|| ring.encode())),
     }
 }
 
@@ -123,18 +123,10 @@ async fn renew(
     Ok(ring)
 }
 
-/// Lets a proxy start while the primary is away. One that barriers must know of has to be known already.
+/// Lets a proxy start while the primary is away. A standby may lag, which only a fence makes safe.
 async fn from_standby(control: &Control, name: &str, poll: &Poll) -> Result<Option<Arc<Ring>>, ApiError> {
     let Ok(db) = control.standby.connect().await else { return Ok(None) };
     let Some(head) = rings::head_of(&db, name).await?.filter(|head| head.halted.is_none()) else { return Ok(None) };
     let ring = control.rings.get(&db, &head).await?;
-    let is_known = async |proxy: &Registration| {
-        sessions::proxies(&db, &head.id)
-            .await
-            .map(|known| known.iter().any(|known| known.id == proxy.id && known.ring_version <= ring.version()))
-    };
-    match &poll.proxy {
-        Some(proxy) if ring.backend() == Backend::Http && !is_known(proxy).await? => Ok(None),
-        _ => Ok(Some(ring)),
-    }
+    Ok(Some(ring).filter(|ring| ring.backend() == Backend::Store || poll.proxy.is_none()))
 }

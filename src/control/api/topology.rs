@@ -3,7 +3,7 @@
 use axum::response::{IntoResponse, Response};
 use http::{HeaderMap, header};
 use serde::Deserialize;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::{Asking, Reply, Shared, Started, started};
 use crate::{
@@ -20,7 +20,10 @@ use crate::{
         ring::{Layout, Plan, RecoverPnode, Recovery, RingSummary, Unchanged},
         topology::{Topology, Urls, parse},
     },
-    transport::web::{Json, Path, Query, Raw},
+    transport::{
+        guard::{self, Access},
+        web::{Json, Path, Query, Raw},
+    },
 };
 
 fn read(Raw(body): Raw) -> Result<Topology, ApiError> {
@@ -63,8 +66,9 @@ pub(super) async fn put_topology(
 
 /// Says what a topology would do, and changes nothing.
 #[utoipa::path(post, path = "/v1/rings/{ring}/plan", tag = "control", params(("ring" = String, Path)), request_body = Topology, responses((status = 200, description = "The plan", body = Plan)))]
-pub(super) async fn plan(control: Shared, Path(name): Path<String>, body: Raw) -> Reply<Plan> {
-    intent::plan(&control, &name, read(body)?).await.map(Json)
+pub(super) async fn plan(control: Shared, Path(name): Path<String>, headers: HeaderMap, body: Raw) -> Reply<Plan> {
+    let may_probe = guard::authorize(&control.directory.credentials, &headers, Access::Full).is_ok();
+    intent::plan(&control, &name, read(body)?, may_probe).await.map(Json)
 }
 
 /// Makes an `http` ring with a given owner for each vnode. `ringway ring import --fash` uses this.
@@ -97,16 +101,30 @@ pub(super) async fn set_url(
     Ok(Json((&*intent::set_urls(&control, &name, &pnode, address.url, &asking.split()?.0).await?).into()))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Rebuilding {
+    /// Goes on although a pnode was restored or lost too.
+    accept_data_loss: Option<bool>,
+    reason: Option<String>,
+    requested_by: Option<String>,
+}
+
 /// Rebuilds a ring after control's database was restored or lost.
-#[utoipa::path(post, path = "/v1/rings/{ring}/recover", tag = "control", params(("ring" = String, Path), Asking), request_body = Topology,
+#[utoipa::path(post, path = "/v1/rings/{ring}/recover", tag = "control", params(("ring" = String, Path), Rebuilding), request_body = Topology,
     responses((status = 202, description = "The operation", body = Operation)))]
 pub(super) async fn recover_ring(
     control: Shared,
     Path(name): Path<String>,
-    Query(asking): Query<Asking>,
+    Query(query): Query<Rebuilding>,
     body: Raw,
 ) -> Started {
-    started(&control, recovery::recover_ring(&control, &name, read(body)?, &asking.split()?.0).await?).await
+    let (author, _) = Asking { reason: query.reason, requested_by: query.requested_by, ..Asking::default() }.split()?;
+    started(
+        &control,
+        recovery::recover_ring(&control, &name, read(body)?, query.accept_data_loss == Some(true), &author).await?,
+    )
+    .await
 }
 
 /// Reports what a restored or lost pnode costs, and with `accept_data_loss`, goes on without it.

@@ -7,7 +7,7 @@ use tokio::task::block_in_place;
 
 use super::{Change, NewRing, Present, inherit};
 use crate::{
-    control::{Control, sizes},
+    control::{Control, preflight::Findings, sizes},
     placement::{Edit, Ring, RingVersion, planner, planner::Move, reshape},
     protocol::{
         ApiError, Code,
@@ -83,17 +83,32 @@ fn project(present: &Present, topology: &Topology) -> Result<(Ring, Vec<Move>), 
     Ok((end, moves))
 }
 
+/// A preflight sends our token to the URLs in the topology, so only someone who has it may cause one.
+async fn preflight_if(
+    may_probe: bool,
+    preflight: impl Future<Output = Result<Findings, ApiError>>,
+) -> Result<Findings, ApiError> {
+    let unchecked = || Findings {
+        warnings: vec!["the pnodes were not checked, which takes the full token".into()],
+        ..Findings::default()
+    };
+    if may_probe { preflight.await } else { Ok(unchecked()) }
+}
+
 pub(in crate::control) async fn plan(
     control: &Arc<Control>,
     name: &str,
     mut topology: Topology,
+    may_probe: bool,
 ) -> Result<Plan, ApiError> {
     let present = Present::read(control, name).await?;
     inherit(&mut topology, present.as_ref())?;
     let Some(present) = present else {
         let new = NewRing::even(name, topology)?;
-        let (findings, changes) =
-            (new.preflight(control).await?, vec![format!("create ring {name} with {} vnodes", new.entries.len())]);
+        let (findings, changes) = (
+            preflight_if(may_probe, new.preflight(control)).await?,
+            vec![format!("create ring {name} with {} vnodes", new.entries.len())],
+        );
         return Ok(Plan {
             pnodes: tally(None, &new.ring(RingVersion::FIRST)?),
             changes,
@@ -106,8 +121,10 @@ pub(in crate::control) async fn plan(
     let (change, refusal) =
         present.change_to(&topology).map_or_else(|error| (Change::Full, Some(error.message)), |change| (change, None));
     let header = present.header_for(&topology);
-    let (findings, samples) =
-        tokio::join!(present.preflight(control, &header, &change), sizes::sample(control, &present.ring));
+    let (findings, samples) = tokio::join!(
+        preflight_if(may_probe, present.preflight(control, &header, &change)),
+        sizes::sample(control, &present.ring)
+    );
     let (findings, (end, moves)) = (findings?, block_in_place(|| project(&present, &topology))?);
     let running = present.running.as_ref().map(|record| record.shown.id).filter(|_| refusal.is_none());
     let describe_move = |step: &Move| PlannedMove {

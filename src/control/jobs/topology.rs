@@ -21,6 +21,7 @@ pub(super) async fn run(job: &Job, version: RingVersion, resize: Option<u32>) ->
         if version != RingVersion::FIRST {
             job.heed()?;
         }
+        job.remember(Memo { keeps_claim: version == RingVersion::FIRST, ..job.memo() });
         enrol(job, version).await?;
         release(job, Memo { stage: Stage::Begun, keeps_claim: false, ..job.memo() }).await?;
     }
@@ -81,7 +82,14 @@ async fn resize_to(job: &Job, count: usize) -> Result<(), Stop> {
         job.meter.say(format!("resizing to {count} vnodes"));
         let claimed = touched(&*job.claim_for(touched).await?);
         if claimed.is_empty() {
-            return Err(Fault::grave(HoldCode::IllegalTransition, format!("the ring cannot have {count} vnodes while some are disabled, snapshots, or read-only among writable ones")).into());
+            return Err(Fault::grave(
+                HoldCode::IllegalTransition,
+                format!(
+                    "the ring cannot have {count} vnodes while some are disabled, snapshots, or read-only among \
+                     writable ones"
+                ),
+            )
+            .into());
         }
         let change = job.begin_on_ring().await?;
         if touched(&change.ring) != claimed {

@@ -12,14 +12,19 @@ use crate::{
         survey::survey,
         work::{Fault, Stop},
     },
-    placement::{Point, PointRange},
+    placement::{Point, PointRange, Ring},
     protocol::{
+        Code,
         operation::HoldCode,
         shard::{Audited, Pull},
     },
 };
 
 const FAULTS_SHOWN: usize = 10;
+
+fn owns_nothing(ring: &Ring, pnode: &str) -> bool {
+    ring.entries().all(|entry| ring.owner(entry).name != pnode)
+}
 
 pub(super) async fn run(job: &Job) -> Result<String, Stop> {
     job.heed()?;
@@ -47,9 +52,9 @@ pub(super) async fn run(job: &Job) -> Result<String, Stop> {
                 frozen: false,
             };
             let audited: Audited = match shard.ask("/v1/audit", &pull, Duration::from_secs(10)).await {
-                // It has left the ring since the survey.
-                Err(_) if !job.shards().await?.members.contains_key(pnode) => break,
-                audited => audited.map_err(|error| Fault::passing(error.message))?,
+                // It has yet to join, or has left.
+                Err(error) if error.code == Code::ForeignIdentity && owns_nothing(&*job.ring().await?, pnode) => break,
+                audited => audited.map_err(|error| Fault::from(error).on(pnode))?,
             };
             faults.extend(audited.faults.iter().map(|fault| Fault::passing(format!("pnode {pnode}: {fault}"))));
             (next, rows) = (audited.next, rows + u64::from(audited.rows));

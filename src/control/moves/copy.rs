@@ -11,7 +11,7 @@ use itertools::Itertools;
 use super::{Leg, Wave, step::Task};
 use crate::{
     control::{job::Job, shards::Shards, work::Fault},
-    placement::Point,
+    placement::{Point, PointRange, reshape},
     protocol::{
         fence::{Command, Order},
         operation::{HoldCode, Phase},
@@ -30,8 +30,15 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) async fn perform(job: &Job, shards: &Shards, task: Task, wave: &Wave) -> Result<(), Fault> {
     let targets = wave.legs.iter().map(|leg| &leg.to).unique().count();
     let at_once = if wave.phase == Phase::Copying { (2 * targets).min(64) } else { (4 * targets).min(256) };
-    let copies = (0..wave.legs.len())
-        .map(|at| LegCopy { job, shards, wave, at, leg: &wave.legs[at] }.perform(task))
+    // With few legs, each is copied as two halves, so that one is being read while the other is written.
+    let halves = |leg: &Leg| match reshape::middle(leg.range).filter(|_| wave.legs.len() < 2 * targets) {
+        Some(middle) => [leg.range.before(middle), PointRange::new(middle, leg.range.end)],
+        None => [Some(leg.range), None],
+    };
+    let pieces = wave.legs.iter().flat_map(|leg| halves(leg).into_iter().flatten().map(move |range| (leg, range)));
+    let copies = pieces
+        .enumerate()
+        .map(|(at, (leg, range))| LegCopy { job, shards, wave, at, leg, range }.perform(task))
         .collect_vec();
     stream::iter(copies).buffer_unordered(at_once).try_collect().await
 }
@@ -65,6 +72,8 @@ struct LegCopy<'a> {
     wave: &'a Wave,
     at: usize,
     leg: &'a Leg,
+    /// All of the leg, or half.
+    range: PointRange,
 }
 
 impl LegCopy<'_> {
@@ -76,7 +85,7 @@ impl LegCopy<'_> {
                 Ok(())
             }
             Task::Recompare => {
-                let mut next = Some(self.leg.range.start);
+                let mut next = Some(self.range.start);
                 while let Some(from) = next {
                     next = self.step(Goal::Recompare(from), UNPACED_ROWS).await?.next;
                 }
@@ -87,13 +96,13 @@ impl LegCopy<'_> {
     }
 
     async fn step(&self, goal: Goal, max_rows: u32) -> Result<Stepped, Fault> {
-        let Leg { range, from, to, .. } = self.leg;
+        let Leg { from, to, .. } = self.leg;
         let (target, (source, source_urls)) = (self.shards.client(to)?, self.shards.address(from)?);
         let step = Step {
             to: target.address.clone(),
             source,
             source_urls,
-            range: *range,
+            range: self.range,
             copy: self.wave.copy,
             max_rows,
             goal,
@@ -110,9 +119,7 @@ impl LegCopy<'_> {
     }
 
     fn reached(&self, next: Option<Point>) -> f64 {
-        next.map_or(1.0, |next| {
-            self.leg.range.before(next).map_or(0.0, |behind| behind.share() / self.leg.range.share())
-        })
+        next.map_or(1.0, |next| self.range.before(next).map_or(0.0, |behind| behind.share() / self.range.share()))
     }
 
     async fn transfer(&self) -> Result<(), Fault> {
@@ -124,7 +131,12 @@ impl LegCopy<'_> {
             // Steps are kept short, so that a slow target makes progress rather than timing out.
             let most = if stepped.stage == Stage::CatchUp { UNPACED_ROWS } else { self.job.pace.chunk_rows() };
             max_rows = if took > LONG_STEP { (max_rows / 2).max(FEW_ROWS) } else { max_rows * 2 }.min(most);
-            let part = |fraction: f64| meter.leg_reached(self.at, fraction * f64::from(self.leg.vnodes));
+            let part = |fraction: f64| {
+                meter.leg_reached(
+                    self.at,
+                    fraction * f64::from(self.leg.vnodes) * self.range.share() / self.leg.range.share(),
+                )
+            };
             match stepped.stage {
                 Stage::Clear => self.job.pace.spend(stepped.rows / 4).await,
                 Stage::Copy => {
@@ -146,7 +158,7 @@ impl LegCopy<'_> {
                             "copying: {}; slowing its writers by {brake_ms} ms, so that the copy can catch up",
                             self.wave
                         ));
-                        let order = Order { range: self.leg.range, command: Command::Log { brake_ms } };
+                        let order = Order { range: self.range, command: Command::Log { brake_ms } };
                         self.shards
                             .fence(self.wave.version, BTreeMap::from([(self.leg.from.clone(), vec![order])]))
                             .await?;

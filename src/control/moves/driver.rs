@@ -133,13 +133,14 @@ async fn drive(job: &Job, mut wave: Wave) -> Result<(), Stop> {
                 failpoint(format!("{phase}.before")).await;
             }
             Action::Pause => {
-                let advice = if mover == Mover::Person && wave.phase == Phase::Moving {
-                    "; copy their data, then resume"
-                } else {
-                    ""
-                };
+                let awaits_copy = mover == Mover::Person && wave.phase == Phase::Moving;
+                let advice = if awaits_copy { "; copy their data, then resume" } else { "" };
                 let detail = format!("paused at {}: {wave}{advice}", wave.phase);
-                job.remember(Memo { wave: Some(Wave { lingered: Some(wave.phase), ..wave }), ..job.memo() });
+                job.remember(Memo {
+                    wave: Some(Wave { lingered: Some(wave.phase), ..wave }),
+                    awaits_copy,
+                    ..job.memo()
+                });
                 return Err(Stop::Paused(detail));
             }
             Action::Report(fault) => return Err(fault.into()),
@@ -200,7 +201,8 @@ impl Driver<'_> {
             phase,
         )
         .await?;
-        job.commit_version(change, edit, &summary, Memo { wave: Some(wave.clone()), ..job.memo() }).await?;
+        job.commit_version(change, edit, &summary, Memo { wave: Some(wave.clone()), awaits_copy: false, ..job.memo() })
+            .await?;
         MOVE_PHASES.with_label_values(&[<&str>::from(phase)]).inc_by(wave.size());
         Ok(wave)
     }

@@ -24,6 +24,7 @@ use crate::{
         fence::Fence,
         operation::OperationId,
         ring::{RecoverPnode, RecoveredRange, Recovery},
+        shard::{Expected, Inspection},
     },
 };
 
@@ -133,25 +134,43 @@ pub(in crate::control) async fn recover_pnode(
     };
 
     let others = ring.pnodes().iter().filter(|other| other.slot != lost.slot);
-    let looks = join_all(
-        others
-            .map(async |other| Some((other.slot, shards.inspect(&other.name, INSPECT_TIMEOUT).await.ok()?.fence)))
-            .collect_vec(),
-    )
-    .await;
+    let looks =
+        join_all(others.map(async |other| (other, shards.look_at(&other.name, INSPECT_TIMEOUT).await)).collect_vec())
+            .await;
+    let silent = looks.iter().filter(|(_, look)| look.is_err()).map(|(other, _)| other.name()).join(", ");
+    // Another that was restored counts too: it may have the only copy.
+    let fences = looks.into_iter().filter_map(|(other, look)| {
+        let is_its_own = |found: &Inspection| {
+            shards.members.get(&other.name).is_some_and(|known| known.database_id == found.identity.database_id)
+        };
+        Some((other.slot, look.ok().filter(is_its_own)?.fence))
+    });
     // A database that has left the ring, or never joined it, holds nothing that counts.
     let own = adopted.as_ref().map(|found| {
         (lost.slot, if found.identity.current().is_some() { found.fence.clone() } else { Fence::default() })
     });
     let no_heir = || {
-        Code::InvalidOperation.because("no other pnode has a weight, so nothing can take its ranges; start a shard on an empty database and pass its --url")
+        Code::InvalidOperation.because(
+            "no other pnode has a weight, so nothing can take its ranges; start a shard on an empty database and pass \
+             its --url",
+        )
     };
-    let fates = decide(&ring, lost.slot, &looks.into_iter().flatten().chain(own).collect()).ok_or_else(no_heir)?;
+    let fates = decide(&ring, lost.slot, &fences.chain(own).collect()).ok_or_else(no_heir)?;
+    if !silent.is_empty() && !request.ignore_silent {
+        return Err(Code::PreflightFailed.because(format!(
+            "these pnodes do not answer, and may have copies that would be lost: {silent}; start them, or if they are \
+             lost too, pass --ignore-silent"
+        )));
+    }
     let recovery = Recovery { found, ranges: report(&ring, &fates), operation: None };
     if !request.accept_data_loss {
         return Ok((recovery, None));
     }
 
+    if let (None, Some(known)) = (&adopted, expected) {
+        // If it still runs, this quarantines it, so that a stale proxy cannot write to it.
+        _ = preflight::inspect(control, pnode, &lost.urls, Some(&Expected { serial: u64::MAX, ..known.clone() })).await;
+    }
     let transaction = control.database.begin().await?;
     let Present { row, ring: now, .. } = Present::lock(control, &transaction, name).await?;
     if !now

@@ -18,7 +18,7 @@ use crate::{
             sessions,
         },
     },
-    placement::{Backend, Entry, Header, Point, Ring, RingVersion, Transit, VnodeId},
+    placement::{Backend, Entry, Header, Mode, Point, Ring, RingVersion, Transit, VnodeId},
     protocol::{ApiError, Code, fence::Fence, operation::OperationId, shard::Inspection, topology::Topology},
     transport::endpoints::Call,
 };
@@ -28,22 +28,36 @@ const MARGIN: u64 = 1000;
 
 /// Gives each point to the pnode that serves it by the latest order. A move whose target had begun
 /// to serve is thereby finished, and any other undone. Vnodes are cut where the owner changes.
+/// If data may be lost, a point that nobody serves goes to its newest whole copy, or starts empty.
 fn rebuild(
     header: &Header,
     layout: &[Entry],
     first_free: u32,
     fences: &BTreeMap<&str, &Fence>,
+    accept_data_loss: bool,
 ) -> Result<Vec<Entry>, String> {
-    let edges =
-        fences.values().flat_map(|fence| fence.intervals()).map(|interval| interval.range.start).sorted().dedup();
+    let edges = fences
+        .values()
+        .flat_map(|fence| fence.intervals())
+        .map(|interval| interval.range.start)
+        .chain([Point::MIN])
+        .sorted()
+        .dedup();
     let owner = |start: Point| {
-        let serving = header
-            .pnodes
-            .iter()
-            .filter_map(|pnode| Some((fences.get(pnode.name())?.at(start), pnode.slot)))
-            .filter(|(standing, _)| standing.hold.serves());
-        let (standing, slot) = serving.max_by_key(|(standing, _)| standing.version).ok_or_else(|| format!("no pnode in the file serves the points from {start}; list every pnode that held data, those being drained too"))?;
-        Ok((start, slot, standing.mode))
+        let standings =
+            header.pnodes.iter().filter_map(|pnode| Some((fences.get(pnode.name())?.at(start), pnode.slot)));
+        let usable =
+            standings.filter(|(standing, _)| standing.hold.serves() || (accept_data_loss && standing.hold.is_whole()));
+        let best = usable
+            .max_by_key(|(standing, _)| (standing.hold.serves(), standing.whole_as_of()))
+            .map(|(standing, slot)| (start, slot, standing.mode));
+        let heir = header.pnodes.iter().find(|pnode| accept_data_loss && pnode.weight > 0.0);
+        best.or(heir.map(|pnode| (start, pnode.slot, Mode::Writable))).ok_or_else(|| {
+            format!(
+                "no pnode in the file serves the points from {start}; list every pnode that held data, those being \
+                 drained too, or if one was lost, pass --accept-data-loss"
+            )
+        })
     };
     let runs = edges
         .map(owner)
@@ -68,6 +82,7 @@ async fn from_fences(
     control: &Control,
     new: &mut NewRing,
     present: Option<&Present>,
+    accept_data_loss: bool,
 ) -> Result<(RingVersion, BTreeMap<String, String>), ApiError> {
     let answers = join_all(
         new.header.pnodes.iter().map(|pnode| preflight::inspect(control, &pnode.name, &pnode.urls, None)).collect_vec(),
@@ -101,7 +116,7 @@ async fn from_fences(
         .collect();
     let layout = present.map_or_else(|| new.entries.clone(), |present| present.ring.entries().copied().collect());
     let first_free = present.map_or(layout.len() as u32, |present| present.row.next_vnode.0);
-    let entries = rebuild(&header, &layout, first_free, &fences)
+    let entries = rebuild(&header, &layout, first_free, &fences, accept_data_loss)
         .map_err(|problem| Code::PreflightFailed.listing(vec![problem]))?;
     let seen = found.iter().map(|(_, found)| found.newest_version()).max().unwrap_or_default();
     let databases =
@@ -129,7 +144,7 @@ async fn from_proxies(
         )
         .ok()
     };
-    let held = join_all(urls.into_iter().map(|url| fetch(url)).collect_vec()).await.into_iter().flatten();
+    let held = join_all(urls.into_iter().map(&fetch).collect_vec()).await.into_iter().flatten();
     let ours = held
         .filter(|ring| ring.name() == new.header.name && present.is_none_or(|present| present.ring.id() == ring.id()));
     let none = || {
@@ -159,6 +174,7 @@ pub(in crate::control) async fn recover_ring(
     control: &Arc<Control>,
     name: &str,
     mut topology: Topology,
+    accept_data_loss: bool,
     author: &Author,
 ) -> Result<OperationId, ApiError> {
     let present = Present::read(control, name).await?;
@@ -179,7 +195,7 @@ pub(in crate::control) async fn recover_ring(
         );
     }
     let (seen, databases) = match new.header.backend {
-        Backend::Store => from_fences(control, &mut new, present.as_ref()).await?,
+        Backend::Store => from_fences(control, &mut new, present.as_ref(), accept_data_loss).await?,
         Backend::Http => (
             from_proxies(
                 control,
@@ -205,7 +221,8 @@ pub(in crate::control) async fn recover_ring(
         .await?;
     members::keep_only(&transaction, ring.id(), &databases.keys().map(String::as_str).collect_vec()).await?;
     members::put(&transaction, ring.id(), &databases).await?;
-    let started = supersede(&transaction, ring.id(), ring.version(), vec![], author).await?;
+    let accepted = databases.into_keys().filter(|_| accept_data_loss).collect();
+    let started = supersede(&transaction, ring.id(), ring.version(), accepted, author).await?;
     rings::add_whole(
         &transaction,
         &ring,

@@ -33,12 +33,19 @@ pub(in crate::control) async fn put(
     wants: &Wants,
     granted: bool,
 ) -> Stored<()> {
-    let sql = "INSERT INTO claims (operation, wants, granted) VALUES ($1, $2, $3) ON CONFLICT (operation) DO UPDATE SET wants = $2, granted = $3";
+    let sql = "INSERT INTO claims (operation, wants, granted) VALUES ($1, $2, $3) ON CONFLICT (operation) DO UPDATE \
+               SET wants = $2, granted = $3";
     transaction.execute(sql, &[&operation.0, &Json(wants), &granted]).await?;
     Ok(())
 }
 
 pub(in crate::control) async fn release(transaction: &Connection, operation: OperationId) -> Stored<()> {
-    transaction.execute("WITH gone AS (DELETE FROM claims WHERE operation = $1 RETURNING 1) SELECT pg_notify('ringway', '') FROM gone", &[&operation.0]).await?;
+    transaction
+        .execute(
+            "WITH gone AS (DELETE FROM claims WHERE operation = $1 RETURNING 1) SELECT pg_notify('ringway', '') FROM \
+             gone",
+            &[&operation.0],
+        )
+        .await?;
     Ok(())
 }

@@ -23,7 +23,8 @@ pub(in crate::control) async fn before_last(db: &Connection, count: i64) -> Stor
 
 /// With no `after`, it starts at the oldest that is kept.
 pub(in crate::control) async fn page(db: &Connection, after: Option<i64>, limit: i64) -> Stored<Vec<Event>> {
-    let sql = "SELECT truncated, e.* FROM event_counter LEFT JOIN (SELECT * FROM events WHERE seq > $1 ORDER BY seq LIMIT $2) e ON true ORDER BY seq";
+    let sql = "SELECT truncated, e.* FROM event_counter LEFT JOIN (SELECT * FROM events WHERE seq > $1 ORDER BY seq \
+               LIMIT $2) e ON true ORDER BY seq";
     let rows = db.query(sql, &[&after.unwrap_or(0), &limit]).await?;
     let truncated: i64 = rows.first().map_or(0, |row| row.get("truncated"));
     if after.is_some_and(|after| after < truncated) {

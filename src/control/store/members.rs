@@ -39,7 +39,13 @@ pub(in crate::control) async fn put(
     databases: &BTreeMap<String, String>,
 ) -> Stored<()> {
     let (pnodes, ids): (Vec<_>, Vec<_>) = databases.iter().unzip();
-    transaction.execute("DELETE FROM members m USING unnest($2::text[], $3::text[]) AS n (pnode, id) WHERE ring_id = $1 AND m.pnode = n.pnode AND database_id <> n.id", &[&ring_id, &pnodes, &ids]).await?;
+    transaction
+        .execute(
+            "DELETE FROM members m USING unnest($2::text[], $3::text[]) AS n (pnode, id) WHERE ring_id = $1 AND \
+             m.pnode = n.pnode AND database_id <> n.id",
+            &[&ring_id, &pnodes, &ids],
+        )
+        .await?;
     transaction
         .execute(
             "INSERT INTO members SELECT $1, * FROM unnest($2::text[], $3::text[]) ON CONFLICT DO NOTHING",

@@ -133,8 +133,10 @@ pub(in crate::control) struct New<'a> {
 
 /// `announce` must follow, at the end of the transaction.
 pub(in crate::control) async fn insert(transaction: &Connection, new: New<'_>) -> Stored<OperationId> {
-    let sql = "INSERT INTO operations (ring_id, ring, grp, kind, work, tuning, progress, requested_by, reason, warnings, detail)
-        SELECT id, name, grp, $2, $3, $4, $5, $6, $7, $8, 'waiting for a manager to take it' FROM rings WHERE id = $1 RETURNING id";
+    let sql = "INSERT INTO operations (ring_id, ring, grp, kind, work, tuning, progress, requested_by, reason, \
+               warnings, detail)
+        SELECT id, name, grp, $2, $3, $4, $5, $6, $7, $8, 'waiting for a manager to take it' FROM rings WHERE id = $1 \
+               RETURNING id";
     let (New { ring_id, work, tuning, author, warnings, moves_total }, none) = (new, Progress::default());
     let progress = Progress { moves_total, ..none };
     let row = transaction
@@ -171,7 +173,8 @@ pub(in crate::control) async fn reorder(
     tuning: Tuning,
     detail: &str,
 ) -> Stored<()> {
-    let sql = "UPDATE operations SET state = $2, ordered = $3, tuning = $4, detail = $5, epoch = epoch + 1, progressed_at = now() WHERE id = $1";
+    let sql = "UPDATE operations SET state = $2, ordered = $3, tuning = $4, detail = $5, epoch = epoch + 1, \
+               progressed_at = now() WHERE id = $1";
     transaction.execute(sql, &[&id.0, &<&str>::from(state), &order.map(<&str>::from), &Json(tuning), &detail]).await?;
     Ok(())
 }
@@ -191,7 +194,8 @@ pub(in crate::control) async fn take_turn(
     detail: &str,
 ) -> Stored<bool> {
     let sql = "UPDATE operations SET turn = turn + 1, memo = $4, progress = $5, detail = $6,
-            progressed_at = CASE WHEN (progress->>'moves_done')::bigint < ($5::json->>'moves_done')::bigint THEN now() ELSE progressed_at END
+            progressed_at = CASE WHEN (progress->>'moves_done')::bigint < ($5::json->>'moves_done')::bigint THEN now() \
+               ELSE progressed_at END
         WHERE (id, epoch, turn) = ($1, $2, $3)";
     Ok(transaction
         .execute(sql, &[&record.shown.id.0, &record.shown.epoch, &record.turn, &Json(memo), &Json(progress), &detail])
@@ -206,7 +210,8 @@ pub(in crate::control) async fn report(
     detail: &str,
     advanced: bool,
 ) -> Stored<()> {
-    let sql = "UPDATE operations SET progress = $4, detail = $5, progressed_at = CASE WHEN $6 THEN now() ELSE progressed_at END WHERE (id, epoch, turn) = ($1, $2, $3)";
+    let sql = "UPDATE operations SET progress = $4, detail = $5, progressed_at = CASE WHEN $6 THEN now() ELSE \
+               progressed_at END WHERE (id, epoch, turn) = ($1, $2, $3)";
     db.execute(sql, &[&record.shown.id.0, &record.shown.epoch, &record.turn, &Json(progress), &detail, &advanced])
         .await?;
     Ok(())
@@ -220,7 +225,8 @@ pub(in crate::control) async fn stop(
     detail: &str,
     held: Option<Held>,
 ) -> Stored<()> {
-    let sql = "UPDATE operations SET state = $2, detail = $3, held = $4, epoch = epoch + 1, finished_at = CASE WHEN $5 THEN now() END WHERE id = $1";
+    let sql = "UPDATE operations SET state = $2, detail = $3, held = $4, epoch = epoch + 1, finished_at = CASE WHEN \
+               $5 THEN now() END WHERE id = $1";
     transaction.execute(sql, &[&id.0, &<&str>::from(state), &detail, &held.map(Json), &state.is_finished()]).await?;
     if state.is_finished() {
         claims::release(transaction, id).await?;

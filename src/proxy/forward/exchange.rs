@@ -53,6 +53,7 @@ struct Link {
 pub(in crate::proxy) struct Servers {
     origins: Vec<Origin>,
     preferred: AtomicUsize,
+    #[expect(clippy::vec_box, reason = "a link is moved several times in each request")]
     idle: Mutex<Vec<Box<Link>>>,
 }
 

@@ -203,7 +203,8 @@ mod tests {
             &HeaderValue::from_static("h"),
             Some(3),
         );
-        let expected = "PUT /a/../b%2f?x HTTP/1.1|host: h|x-kept: 1|via: 1.1 ringway|x-forwarded-for: 10.0.0.1, 10.0.0.2|x-forwarded-proto: http|content-length: 3||";
+        let expected = "PUT /a/../b%2f?x HTTP/1.1|host: h|x-kept: 1|via: 1.1 ringway|x-forwarded-for: 10.0.0.1, \
+                        10.0.0.2|x-forwarded-proto: http|content-length: 3||";
         assert_eq!(out, expected.replace('|', "\r\n"));
     }
 

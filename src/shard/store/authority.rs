@@ -150,7 +150,8 @@ impl Store {
     pub async fn warnings(&self, db: &Connection) -> Result<Vec<String>, ApiError> {
         let sql = "SELECT current_setting('fsync') = 'off', current_setting('synchronous_commit') = 'off',
             EXISTS (SELECT FROM pg_stat_replication)
-                AND (current_setting('synchronous_standby_names') = '' OR current_setting('synchronous_commit') = 'local')";
+                AND (current_setting('synchronous_standby_names') = '' OR current_setting('synchronous_commit') = \
+                   'local')";
         let found = db.one(sql, &[]).await?;
         let warnings = [
             "fsync is off, so a power cut can lose acknowledged writes",
@@ -182,7 +183,8 @@ async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Resul
         };
     }
     transaction.execute("DELETE FROM fences WHERE first_point = ANY($1)", &[&gone]).await?;
-    let sql = "INSERT INTO fences SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::text[], $4::text[], $5::bigint[], $6::bigint[], $7::integer[], $8::timestamptz[])";
+    let sql = "INSERT INTO fences SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::text[], $4::text[], \
+               $5::bigint[], $6::bigint[], $7::integer[], $8::timestamptz[])";
     transaction
         .execute(
             sql,

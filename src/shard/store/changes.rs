@@ -34,7 +34,8 @@ pub(in crate::shard) async fn points(db: &Connection, range: PointRange) -> Resu
 
 pub(in crate::shard) async fn remove(db: &Connection, points: &[Point], ids: &[i64]) -> Result<(), DbError> {
     let points: Vec<_> = points.iter().map(|point| point.to_bigint()).collect();
-    let sql = "DELETE FROM changes c USING unnest($1::bigint[], $2::bigint[]) AS t (point, id) WHERE (c.point, c.id) = (t.point, t.id)";
+    let sql = "DELETE FROM changes c USING unnest($1::bigint[], $2::bigint[]) AS t (point, id) WHERE (c.point, c.id) \
+               = (t.point, t.id)";
     db.execute(sql, &[&points, &ids]).await.map(drop)
 }
 

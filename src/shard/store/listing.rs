@@ -47,7 +47,8 @@ impl Store {
             let rows = match (&verdict, bucket) {
                 (Err(_), _) => db.query("SELECT stamp FROM identity", &[]).await?,
                 (Ok(()), Some(bucket)) => {
-                    let sql = "SELECT stamp, l.* FROM identity LEFT JOIN list_objects($1, $2, $3, $4, $5, $6, $7, $8, $9) l ON true";
+                    let sql = "SELECT stamp, l.* FROM identity LEFT JOIN list_objects($1, $2, $3, $4, $5, $6, $7, $8, \
+                               $9) l ON true";
                     db.query(sql, &[account, bucket, prefix, delimiter, marker, &*BEYOND, &bounds, &room, &doc_room])
                         .await?
                 }

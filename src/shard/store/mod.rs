@@ -22,7 +22,8 @@ pub(crate) static SCHEMA: Schema = Schema {
     // Every statement here is meant to walk an index in order. Statistics are no guide to that on a
     // table that has just received or purged most of its rows.
     settings: "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
-        SET enable_sort = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET max_parallel_workers_per_gather = 0;
+        SET enable_sort = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET \
+               max_parallel_workers_per_gather = 0;
         SET lock_timeout = '100ms'; SET statement_timeout = '8s'; SET idle_in_transaction_session_timeout = '3s'",
     patience: Duration::from_secs(9),
 };

@@ -46,7 +46,8 @@ pub(in crate::shard) async fn page(
 
 pub(in crate::shard) async fn remove(db: &Connection, ids: &[String]) -> Result<u64, DbError> {
     let (numbers, times): (Vec<_>, Vec<_>) = ids.iter().filter_map(|id| parse_id(id)).unzip();
-    let sql = "DELETE FROM replaced r USING unnest($1::bigint[], $2::timestamptz[]) AS t (id, at) WHERE (r.id, r.at) = (t.id, t.at)";
+    let sql = "DELETE FROM replaced r USING unnest($1::bigint[], $2::timestamptz[]) AS t (id, at) WHERE (r.id, r.at) \
+               = (t.id, t.at)";
     db.execute(sql, &[&numbers, &times]).await
 }
 

@@ -153,6 +153,11 @@ pub(in crate::shard) async fn delete_points(db: &Connection, points: &[Point]) -
     db.execute("DELETE FROM objects WHERE point = ANY($1)", &[&bigints(points)]).await.map(drop)
 }
 
+/// Lets one of a database's shard processes purge at a time.
+pub(in crate::shard) async fn take_purge_turn(transaction: &Connection) -> Result<bool, DbError> {
+    Ok(transaction.one("SELECT pg_try_advisory_xact_lock(8244241983542425860)", &[]).await?.get(0))
+}
+
 /// Deletes the first rows of `range`. Gives their number, and the point to go on from if there were any.
 pub(in crate::shard) async fn delete_some(
     db: &Connection,
@@ -160,7 +165,8 @@ pub(in crate::shard) async fn delete_some(
     max_rows: u32,
 ) -> Result<(u32, Option<Point>), DbError> {
     let sql = "WITH gone AS (
-            DELETE FROM objects WHERE ctid = ANY(ARRAY(SELECT ctid FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY point LIMIT $3)) RETURNING point
+            DELETE FROM objects WHERE ctid = ANY(ARRAY(SELECT ctid FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY \
+               point LIMIT $3)) RETURNING point
         ) SELECT count(*), max(point) FROM gone";
     let row = db.one(sql, &[&range.start.to_bigint(), &range.end.to_bigint(), &i64::from(max_rows.max(1))]).await?;
     Ok((row.get::<_, i64>(0) as u32, row.get::<_, Option<i64>>(1).map(Point::from_bigint)))
