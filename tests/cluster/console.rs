@@ -28,7 +28,7 @@ impl Browser {
             "--disable-quic",
             "--no-first-run",
             "--no-proxy-server",
-            "--window-size=1360,1130",
+            "--window-size=1440,1130",
             &profile,
         ];
         flags.extend([
@@ -71,6 +71,7 @@ impl Browser {
 
     fn photograph(&self, name: &str) {
         if let Some(dir) = std::env::var_os("SCREENSHOTS") {
+            self.run("scrollTo(0, 0)", json!([]));
             let png = base64::prelude::BASE64_STANDARD
                 .decode(self.session.get("/screenshot").json()["value"].as_str().unwrap())
                 .unwrap();

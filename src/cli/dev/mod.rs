@@ -80,6 +80,7 @@ async fn until<T>(children: &mut Children, what: &str, mut attempt: impl AsyncFn
 /// Starts a private PostgreSQL, and gives its URL.
 fn start_postgres(dir: &Path, bin: Option<PathBuf>, children: &mut Children) -> Result<String> {
     let (installation, home) = (Installation::find(bin)?, dir.join("postgres"));
+    let home = home.canonicalize().unwrap_or(home);
     if !installation.make_dir(&home)? {
         let elsewhere = tempfile::Builder::new().prefix("ringway-dev-").tempdir_in("/var/tmp")?.keep();
         note(format_args!(
