@@ -17,7 +17,7 @@ use crate::{
         rule::{KeyRule, Template},
     },
     protocol::{
-        check_name,
+        check_pnode_name,
         ring::Layout,
         topology::{PnodeSpec, Topology, origin},
     },
@@ -44,7 +44,7 @@ pub(super) struct Import {
     webhook: Option<String>,
 }
 
-/// A name that fash has may be a URL, and is kept if it is safe in a header.
+/// A name is kept if it can be, and otherwise made plain.
 fn safe_name(original: &str, taken: &mut HashSet<String>) -> String {
     let plain: String = original
         .rsplit("://")
@@ -55,10 +55,7 @@ fn safe_name(original: &str, taken: &mut HashSet<String>) -> String {
         .take(56)
         .collect();
     let candidates = [original.to_owned(), plain.clone()].into_iter().chain((1..).map(|n| format!("p{n}-{plain}")));
-    candidates
-        .filter(|name| check_name("pnode", name).is_ok())
-        .find(|name| taken.insert(name.clone()))
-        .unwrap_or_default()
+    candidates.filter(|name| check_pnode_name(name).is_ok()).find(|name| taken.insert(name.clone())).unwrap_or_default()
 }
 
 pub(super) async fn import(

@@ -32,7 +32,7 @@ pub(super) struct Arguments {
     /// One whole key, hashed as it is
     #[arg(long)]
     key: Option<String>,
-    /// A file of keys, one a line, or - for standard input. On a ring of objects each is ACCOUNT/BUCKET/NAME
+    /// A file of keys, one a line with any spaces kept, or - for standard input. On a ring of objects each is ACCOUNT/BUCKET/NAME
     #[arg(long, value_name = "FILE")]
     keys: Option<String>,
     /// Work offline, from the output of `ring show --json` or a fash ring
@@ -108,6 +108,10 @@ fn look_up_all(ring: &Ring, file: &str, json: bool) -> Result<()> {
         let key = key.strip_suffix('\r').unwrap_or(key);
         if key.is_empty() {
             continue;
+        }
+        if key.contains('\r') {
+            output::bytes(&out)?;
+            bail!("{file}: line {number} holds a carriage return; save the file with LF or CRLF line ends");
         }
         let found = ring.locate_raw(raw_key(ring, key, &mut scratch));
         if json {

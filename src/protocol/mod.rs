@@ -28,7 +28,7 @@ pub(crate) fn compatible(protocol: u32) -> bool {
     protocol.abs_diff(PROTOCOL) <= 1
 }
 
-/// Rings, pnodes, groups and exports have names that are safe in a URL, a header and a file name.
+/// Rings, groups and exports have names that are safe in a URL, a header and a file name.
 pub(crate) fn check_name(what: &str, name: &str) -> Result<(), String> {
     let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if (1..=63).contains(&name.len()) && name.chars().all(plain) && !name.starts_with(['.', '-']) {
@@ -38,6 +38,15 @@ pub(crate) fn check_name(what: &str, name: &str) -> Result<(), String> {
         "{name:?} is not a valid {what} name; use 1 to 63 letters, digits, '.', '_' or '-', and don't start with '.' \
          or '-'"
     ))
+}
+
+/// A pnode's name may also be a URL, as fash's are. It is still safe in a header and in a command.
+pub(crate) fn check_pnode_name(name: &str) -> Result<(), String> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "._-:/@".contains(c);
+    if (1..=255).contains(&name.len()) && name.chars().all(plain) && !name.starts_with(['.', '-']) {
+        return Ok(());
+    }
+    Err("a pnode's name is 1 to 255 letters, digits or any of ._-:/@, and does not start with '.' or '-'".into())
 }
 
 /// An error and its causes, on one line.

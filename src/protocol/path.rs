@@ -94,9 +94,9 @@ pub(crate) fn listing_query(account: String, bucket: Option<String>, query: &str
             "include" if value == "doc" => parsed.with_docs = true,
             "include" => return Err(Code::BadRequest.because(format!("include can only be doc, not {value:?}"))),
             "limit" => {
-                let bad =
-                    || Code::BadRequest.because(format!("limit must be a number from 1 to {MAX_PAGE}, not {value:?}"));
-                parsed.limit = value.parse().ok().filter(|limit| (1..=MAX_PAGE).contains(limit)).ok_or_else(bad)?;
+                let bad = || Code::BadRequest.because(format!("limit must be a whole number above 0, not {value:?}"));
+                parsed.limit =
+                    value.parse::<u64>().ok().filter(|limit| *limit > 0).ok_or_else(bad)?.min(MAX_PAGE.into()) as u32;
             }
             _ => {}
         }

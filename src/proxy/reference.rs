@@ -56,8 +56,8 @@ fn listing_route(id: &str, schema: &str, parameters: &[Value]) -> Value {
         parameter(
             "query",
             "limit",
-            "The most names on the page",
-            json!({"type": "integer", "minimum": 1, "maximum": MAX_PAGE}),
+            &format!("The most names on the page. It never has more than {MAX_PAGE}"),
+            json!({"type": "integer", "minimum": 1}),
         ),
     ];
     let page = json!({"description": "One page, in byte order", "content": {"application/json": {"schema": {"$ref": format!("#/components/schemas/{schema}")}}}});

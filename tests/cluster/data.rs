@@ -83,7 +83,7 @@ fn documents_and_names_come_back_exactly_and_bad_input_changes_nothing() {
     ] {
         data.put(&path, "1").fails(400, "invalid_key");
     }
-    for query in ["limit=0", "limit=1001", "limit=x", "prefix=%00", "marker=%ff", "include=all"] {
+    for query in ["limit=0", "limit=-1", "limit=x", "prefix=%00", "marker=%ff", "include=all"] {
         data.get(&format!("/alice/buckets/photos/objects?{query}")).fails(400, "bad_request");
     }
     data.send("POST", OBJECT, "1").fails(405, "method_not_allowed");

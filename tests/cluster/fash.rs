@@ -55,7 +55,7 @@ fn assert_routed(reply: Reply, case: &Value) {
 fn a_small_ring_keeps_its_numbers_owners_and_read_only_marks() {
     let mut cluster = Cluster::control_only();
     let algorithm = json!({"NAME": "md5", "MAX": "F".repeat(32), "VNODE_HASH_INTERVAL": "5".repeat(32)});
-    let ring = json!({"vnodes": 3, "pnodeToVnodeMap": {"tcp://one:2020": {"0": "ro", "2": 1}, "two": {"1": 1}, "idle": {}}, "algorithm": algorithm, "version": "2.1.0"});
+    let ring = json!({"vnodes": 3, "pnodeToVnodeMap": {"tcp://one:2020": {"0": "ro", "2": 1}, "two": {"1": 1}, "idle one": {}}, "algorithm": algorithm, "version": "2.1.0"});
     let file = cluster.file("ring.json", ring.to_string());
     let (proxy, _servers) = import(&mut cluster, "default", &file, &["--key", "header:key"]);
     // The MD5 digests of these start with 0c, 92 and e1.
@@ -67,6 +67,8 @@ fn a_small_ring_keeps_its_numbers_owners_and_read_only_marks() {
         assert_routed(proxy.with("key", key).get("/"), &case);
         assert_eq!(proxy.with("key", key).put("/", "").status, if key == "a" { 503 } else { 200 });
     }
+    assert_eq!(cluster.run(&["lookup", "--key", "a", "--json"]).json()["pnode"], "tcp://one:2020");
+    cluster.feed(&["lookup", "--ring-file", &file, "--keys", "-"], "a\rb").fails_with("line 1 holds a carriage return");
     assert_eq!(
         cluster.feed(&["lookup", "--ring-file", &file, "--keys", "-"], "\u{feff}a\r\n\r\nb").ok(),
         "a\t0\ttcp://one:2020\nb\t1\ttwo\n"

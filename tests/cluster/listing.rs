@@ -56,7 +56,7 @@ fn pages_agree_with_the_model_even_while_rows_are_on_two_pnodes() {
     for _ in 0..250 {
         let (prefix, delimiter, mut marker) = (text(random, 0..3), text(random, 0..3), text(random, 0..3));
         let (limit, mut expected) =
-            ([1, 2, 7, 100, 1000][random.usize(..5)], &model(&names, &prefix, &delimiter, &marker)[..]);
+            ([1, 2, 7, 100, 5000][random.usize(..5)], &model(&names, &prefix, &delimiter, &marker)[..]);
         for _ in 0..4 {
             let query = format!(
                 "prefix={}&delimiter={}&marker={}&limit={limit}",
@@ -66,7 +66,7 @@ fn pages_agree_with_the_model_even_while_rows_are_on_two_pnodes() {
             );
             let (page, wanted) = (
                 cluster.data().get(&format!("/t/buckets/b/objects?{query}")).is(200).json(),
-                expected.split_off(..limit.min(expected.len())).unwrap(),
+                expected.split_off(..limit.min(1000).min(expected.len())).unwrap(),
             );
             let of_kind = |is_prefix| {
                 wanted.iter().filter(|entry| entry.1 == is_prefix).map(|entry| &entry.0).collect::<Vec<_>>()

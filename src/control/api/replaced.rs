@@ -22,7 +22,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 const PAGE_BYTES: usize = 4 << 20;
 
 fn pnode_of(id: &str) -> &str {
-    id.split(':').next().unwrap_or_default()
+    id.rsplitn(3, ':').last().unwrap_or_default()
 }
 
 #[derive(Deserialize, IntoParams)]

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::check_name;
+use super::{check_name, check_pnode_name};
 use crate::placement::{
     Backend, Hash,
     planner::WEIGHT_STEP,
@@ -156,7 +156,7 @@ pub(crate) fn origin(url: &str) -> Result<String, String> {
 
 impl PnodeSpec {
     pub fn tidy(&mut self) -> Vec<String> {
-        let mut problems = Vec::from_iter(check_name("pnode", &self.name).err());
+        let mut problems = Vec::from_iter(check_pnode_name(&self.name).err());
         let (urls, bad): (Vec<_>, Vec<_>) = self.url.list().iter().map(|url| origin(url)).partition_result();
         problems.extend(bad);
         if !(1..=MAX_URLS).contains(&self.url.list().len()) {

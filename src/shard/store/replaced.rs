@@ -10,9 +10,9 @@ use crate::{
 
 /// An id holds the entry's time too, because a restored database gives out its numbers again.
 fn parse_id(id: &str) -> Option<(i64, Timestamp)> {
-    let mut parts = id.split(':').skip(1);
-    let number = parts.next()?.parse().ok()?;
-    Some((number, Timestamp::from_microsecond(parts.next()?.parse().ok().filter(|micros| *micros >= 0)?).ok()?))
+    let mut parts = id.rsplit(':');
+    let time = Timestamp::from_microsecond(parts.next()?.parse().ok().filter(|micros| *micros >= 0)?).ok()?;
+    Some((parts.next()?.parse().ok()?, time))
 }
 
 pub(in crate::shard) async fn any(db: &Connection) -> Result<bool, DbError> {
