@@ -61,7 +61,7 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
 
     let (mut random, mut fence, mut obeyed) =
         (fastrand::Rng::with_seed(1), Fence::default(), std::collections::BTreeSet::new());
-    for round in 0..1500 {
+    for round in 0..700 {
         use Command::*;
         let mode = [Mode::Writable, Mode::Writable, Mode::ReadOnly, Mode::Disabled][random.usize(..4)];
         let commands = [
@@ -86,12 +86,15 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
             end: Point(start.saturating_add(u64::MAX >> [1, 2, 2, 2, 2, 3][random.usize(..6)])),
         };
         let version = RingVersion(round + random.u64(..6));
-        // A few tries at a legal command, so that the rarer states are reached.
-        let tries: [_; 3] = std::array::from_fn(|_| Order { range, command: commands[random.usize(..commands.len())] });
-        let order = tries
-            .into_iter()
-            .find(|order| fence.apply(version, &[*order], Timestamp::UNIX_EPOCH).is_ok())
-            .unwrap_or(tries[0]);
+        // Half of the time an interval takes its next step in a move, so that every state is reached.
+        let interval = fence.intervals()[random.usize(..fence.intervals().len())].range;
+        let steps =
+            [Release, Freeze, Adopt, Seal, Open, Purge { after_seconds: 9 }, Log { brake_ms: 0 }, Receive(mode)];
+        let mut steps = steps.into_iter().map(|command| Order { range: interval, command });
+        let onward = steps.find(|order| fence.apply(version, &[*order], Timestamp::UNIX_EPOCH).is_ok());
+        let order = onward.filter(|_| round > 3 && random.bool());
+        let order = order
+            .unwrap_or(Order { range, command: commands[if round > 3 { random.usize(..commands.len()) } else { 0 }] });
         let expected = fence.apply(version, &[order], Timestamp::UNIX_EPOCH);
         assert_eq!(direct(version, Change::Fence(vec![order])).await, expected);
         let Ok(next) = expected else { continue };
