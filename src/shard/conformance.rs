@@ -61,7 +61,7 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
 
     let (mut random, mut fence, mut obeyed) =
         (fastrand::Rng::with_seed(1), Fence::default(), std::collections::BTreeSet::new());
-    for round in 0..700 {
+    for round in 0..1500 {
         use Command::*;
         let mode = [Mode::Writable, Mode::Writable, Mode::ReadOnly, Mode::Disabled][random.usize(..4)];
         let commands = [
@@ -92,6 +92,7 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
             [Release, Freeze, Adopt, Seal, Open, Purge { after_seconds: 9 }, Log { brake_ms: 0 }, Receive(mode)];
         let mut steps = steps.into_iter().map(|command| Order { range: interval, command });
         let onward = steps.find(|order| fence.apply(version, &[*order], Timestamp::UNIX_EPOCH).is_ok());
+        let range = if round > 3 && random.bool() { interval } else { range };
         let order = onward.filter(|_| round > 3 && random.bool());
         let order = order
             .unwrap_or(Order { range, command: commands[if round > 3 { random.usize(..commands.len()) } else { 0 }] });
