@@ -4,16 +4,18 @@ NODE_TOOLS := target/node-tools
 FASH := target/fash
 FUZZ_SECONDS ?= 300
 
-.PHONY: dev test demo bench simulate chaos fuzz schemathesis lint deny api
+.PHONY: dev test test-packages demo bench simulate chaos fuzz schemathesis lint deny api
 
 dev:
 	@$(NEED) postgresql
 	cargo build --locked --release
 	target/release/ringway dev
 
-test:
-	@$(NEED) postgresql curl nginx-light haproxy pgbouncer prometheus chromium-driver
+test: test-packages
 	cargo test --locked
+
+test-packages:
+	@$(NEED) postgresql curl nginx-light haproxy pgbouncer prometheus chromium-driver
 
 demo:
 	@$(NEED) postgresql

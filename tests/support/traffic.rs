@@ -147,7 +147,7 @@ impl Client {
             };
             shared.answered.fetch_add(answered.into(), Relaxed);
             // The processes under test share these cores.
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(Duration::from_millis(5));
         }
         for name in self.model.keys().cloned().collect::<Vec<_>>() {
             until("a key can be read at the end", || self.read(&name));
