@@ -205,7 +205,19 @@ fn break_something(cluster: &mut Cluster, relays: &[Relay], random: &mut Rng) ->
 }
 
 fn check(history: &[Operation<Register>]) -> CheckResult {
-    porcupine_rs::check_operations_timeout(history, Duration::from_secs(120))
+    // Each unknown write doubles the search. Any may also never land, so a history that is
+    // linearizable without those that nobody saw is linearizable with them.
+    let was_read = |value| history.iter().any(|other| matches!(other.op, Call::Read(Some(seen)) if seen == value));
+    let matters = |operation: &&Operation<Register>| match operation.op {
+        _ if operation.return_time < i64::MAX => true,
+        Call::Write(Some(value), _) | Call::Swap(_, value, _) => was_read(value),
+        _ => false,
+    };
+    let search = |history: &[_]| porcupine_rs::check_operations_timeout(history, Duration::from_secs(120));
+    match search(&history.iter().filter(matters).cloned().collect::<Vec<_>>()) {
+        CheckResult::Ok => CheckResult::Ok,
+        _ => search(history),
+    }
 }
 
 #[test]
