@@ -160,6 +160,11 @@ fn with_tls_and_tokens_behind_haproxy_a_rebalance_and_a_rolling_restart_fail_no_
     for process in cluster.controls.iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies) {
         process.stop();
         ready(process.spawn());
+        if process.arguments[0] == "proxy" {
+            until("HAProxy uses it again", || {
+                haproxy.http.bearing("read").get("/status").json()["id"] == *process.address
+            });
+        }
         traffic.flow();
     }
     apply(&cluster, &[1.0, 0.0, 1.0], &[]);
