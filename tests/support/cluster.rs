@@ -325,6 +325,15 @@ impl Cluster {
     #[track_caller]
     pub fn settle(&self, id: u64) -> Value {
         let brief = || self.api().get(&format!("/v1/operations/{id}?moves_limit=0")).json();
+        // Patience starts afresh with each move that is done.
+        let (mut seen, is_active) =
+            (brief(), |operation: &Value| operation["state"] == "running" || operation["state"] == "cancelling");
+        while is_active(&seen) {
+            let done = seen["progress"]["moves_done"].clone();
+            seen = eventually("an operation advances", brief, |now| {
+                !is_active(now) || now["progress"]["moves_done"] != done
+            });
+        }
         eventually("an operation stops", brief, |operation| {
             operation["state"].as_str().is_some_and(|state| !["running", "cancelling"].contains(&state))
         });

@@ -19,7 +19,10 @@ use crate::{
         },
     },
     placement::{Backend, Entry, Header, Mode, Point, Ring, RingVersion, Transit, VnodeId},
-    protocol::{ApiError, Code, fence::Fence, operation::OperationId, shard::Inspection, topology::Topology},
+    protocol::{
+        ApiError, Code, cluster::Registration, fence::Fence, operation::OperationId, shard::Inspection,
+        status::ProxyStatus, topology::Topology,
+    },
     transport::endpoints::Call,
 };
 
@@ -211,6 +214,16 @@ pub(in crate::control) async fn recover_ring(
     let highest = proxies.iter().map(|(_, version)| *version).chain(known).fold(seen, RingVersion::max);
     let ring = new.ring(RingVersion(highest.0.saturating_add(MARGIN)))?;
 
+    // Without a fence, no barrier may pass before these have polled again, so they are registered now.
+    let identify = async |url: &String| {
+        let call = Call::get("/status").timeout(Duration::from_secs(2));
+        let status: ProxyStatus = control.directory.at(std::slice::from_ref(url)).fetch(&call).await.ok()?;
+        let proxy = Registration { id: status.process.id, url: url.clone(), protocol: status.process.protocol };
+        proxy.checked().ok().filter(|_| status.ring_id.as_deref() == Some(ring.id())).zip(Some(status.ring_version))
+    };
+    let unfenced = proxies.iter().map(|(url, _)| url).filter(|_| ring.backend() == Backend::Http);
+    let sessions = join_all(unfenced.map(&identify).collect_vec()).await;
+
     let transaction = control.database.begin().await?;
     if rings::lock(&transaction, name).await?.map(|row| row.head.version) != known {
         return Err(Code::Conflict
@@ -229,6 +242,9 @@ pub(in crate::control) async fn recover_ring(
         Note { summary: &format!("recovered, above version {highest}"), operation: Some(started.0), author },
     )
     .await?;
+    for (proxy, version) in sessions.into_iter().flatten() {
+        sessions::renew_proxy(&transaction, ring.id(), &proxy, version).await?;
+    }
     announce(&transaction, &started).await?;
     transaction.commit().await?;
     control.rings.put(ring);
