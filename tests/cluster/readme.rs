@@ -69,7 +69,9 @@ fn follow_the_readme(unprivileged: bool) {
 
     let data = cluster.dir().join("home/ringway-dev/postgres").canonicalize().unwrap();
     assert!(running.end(Signal::SIGINT).unwrap().success());
-    assert_eq!(processes_in(&cluster, &data), [""; 0]);
+    // A tether's shell ends a moment after the process that it watched.
+    let left = processes_in(&cluster, &data);
+    assert!(left.iter().all(|command| command.starts_with("sh\0")), "{left:?}");
     let mut running = dev(&cluster, port, unprivileged);
     assert_eq!(
         Http::new(&format!("http://127.0.0.1:{}", port + 2)).get("/alice/buckets/photos/objects/beach.jpg").text(),
