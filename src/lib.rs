@@ -12,6 +12,7 @@
 pub mod client;
 pub mod placement;
 
+mod durable;
 mod protocol;
 mod sabotage;
 mod transport;

@@ -2,18 +2,20 @@
 //! atomically, and saving a change costs what has changed since the whole one was written.
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
-use crate::placement::{Ring, RingVersion};
+use crate::{
+    durable,
+    placement::{Ring, RingVersion},
+};
 
 /// A ring this small is always saved whole.
 const SMALL_RING: usize = 4096;
+const FILE_MODE: u32 = 0o600;
 
 pub(crate) struct Cache {
-    dir: PathBuf,
     whole: PathBuf,
     changes: PathBuf,
     base: Option<Ring>,
@@ -23,7 +25,6 @@ pub(crate) struct Cache {
 impl Cache {
     pub fn new(dir: &Path, ring: &str) -> Self {
         Self {
-            dir: dir.to_owned(),
             whole: dir.join(format!("{ring}.ring")),
             changes: dir.join(format!("{ring}.changes")),
             base: None,
@@ -66,21 +67,12 @@ impl Cache {
         if let Some(delta) = delta.filter(|delta| {
             delta.edit.upserts.len() + delta.edit.removed.len() < ring.vnode_count() / 16 && self.whole.exists()
         }) {
-            return self.replace(&self.changes, &delta.encode());
+            return durable::replace(&self.changes, &delta.encode(), FILE_MODE);
         }
-        self.replace(&self.whole, &ring.encode())?;
+        durable::replace(&self.whole, &ring.encode(), FILE_MODE)?;
         self.base = Some(ring.clone());
         fs::remove_file(&self.changes)
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-    }
-
-    fn replace(&self, file: &Path, bytes: &[u8]) -> io::Result<()> {
-        fs::create_dir_all(&self.dir)?;
-        let mut draft = tempfile::NamedTempFile::new_in(&self.dir)?;
-        draft.write_all(bytes)?;
-        draft.as_file().sync_all()?;
-        draft.persist(file)?;
-        File::open(&self.dir)?.sync_all()
     }
 }
 

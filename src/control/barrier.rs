@@ -21,6 +21,7 @@ use crate::{
 };
 
 const AT_ONCE: usize = 256;
+const ANNOUNCING_TIME: Duration = Duration::from_secs(2);
 
 /// A proxy's status, once it has reached `wait` or has waited a second for it.
 pub(super) async fn ask(
@@ -121,6 +122,11 @@ pub(super) async fn reach(job: &Job, version: RingVersion) -> Result<(), Fault> 
         awaited.extend(behind.into_iter().map(|(proxy, _)| proxy.id));
         backoff.wait().await;
     }
+}
+
+/// A barrier that nothing depends on, because whoever sees an operation done may go straight to a proxy.
+pub(super) async fn announce(job: &Job, version: RingVersion) {
+    _ = tokio::time::timeout(ANNOUNCING_TIME, reach(job, version)).await;
 }
 
 fn name_some<'a>(proxies: impl IntoIterator<Item = &'a ProxySession>) -> String {

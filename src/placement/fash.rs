@@ -9,9 +9,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Deserializer, de};
 use serde_json::{Value, json};
 
-use super::{Entry, Hash, Header, Mode, Point, Ring, RingVersion, VnodeId};
+use super::{Entry, Hash, Header, MAX_VNODES, Mode, Point, Ring, RingVersion, VnodeId};
 
-const MAX_VNODES: u32 = 1 << 22;
 const NAMED_AT_MOST: usize = 50;
 
 #[derive(Debug, PartialEq)]

@@ -13,6 +13,8 @@ use super::{
     rule::{KeyRule, Template},
 };
 
+pub(crate) const MAX_VNODES: u32 = 1 << 22;
+
 /// One version of a ring. Each change takes a higher one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, ToSchema)]
 #[serde(transparent)]

@@ -7,13 +7,11 @@ use refinery::{Migration, Runner};
 use tokio_postgres::Client;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Database, DbError};
+use super::{Database, DbError, locks::MIGRATION};
 use crate::{
     protocol::explain,
     transport::{Backoff, Complaint},
 };
-
-const MIGRATION_LOCK: i64 = 0x7269_6e67_7761_7900;
 
 pub(crate) struct Schema {
     pub name: &'static str,
@@ -78,7 +76,7 @@ impl Database {
         client
             .batch_execute(&format!(
                 "SET client_min_messages = warning; SET lock_timeout = '10s'; SELECT \
-                 pg_advisory_lock({MIGRATION_LOCK})"
+                 pg_advisory_lock({MIGRATION})"
             ))
             .await?;
         if client.query_opt("SELECT FROM pg_namespace WHERE nspname = $1", &[&name]).await?.is_none() {

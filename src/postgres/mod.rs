@@ -2,6 +2,7 @@
 //! after a failover it finds the new primary by itself.
 
 mod connection;
+pub(crate) mod locks;
 mod migrate;
 mod target;
 

@@ -9,13 +9,13 @@ use itertools::Itertools;
 
 use super::{
     metrics::{BATCH_SECONDS, BATCH_SIZE},
-    store::Store,
+    store::{STALE_ATTEMPTS, Store, restless},
 };
 use crate::{
     placement::{Key, RingVersion},
     postgres::{Connection, DbError},
     protocol::{
-        ApiError, Code,
+        ApiError,
         batch::{Addressee, Outcome, Read, Write},
     },
     transport::batcher::Runner,
@@ -26,16 +26,11 @@ const SMALL_DOC_BYTES: i32 = 16 << 10;
 const LARGE_DOCS_A_BATCH: usize = 16;
 /// How long a batch may go on being split after aborts.
 const SPLITTING_TIME: Duration = Duration::from_secs(1);
-const STALE_ATTEMPTS: usize = 4;
 
 pub(super) struct Addressed<T> {
     pub to: Arc<Addressee>,
     pub under: Option<RingVersion>,
     pub item: T,
-}
-
-fn restless() -> ApiError {
-    Code::Unavailable.because("its fence keeps changing")
 }
 
 fn measure(kind: &str, size: usize) -> prometheus::HistogramTimer {

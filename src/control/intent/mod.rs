@@ -151,7 +151,7 @@ fn check_version(wanted: Option<RingVersion>, actual: RingVersion) -> Result<(),
     wanted.filter(|wanted| *wanted != actual).map_or(Ok(()), |wanted| Err(stale(wanted)))
 }
 
-fn inherit(topology: &mut Topology, present: Option<&Present>) -> Result<(), ApiError> {
+pub(super) fn inherit(topology: &mut Topology, present: Option<&Present>) -> Result<(), ApiError> {
     let problems = topology.inherit(present.map(|present| &present.intent));
     if problems.is_empty() { Ok(()) } else { Err(Code::InvalidTopology.listing(problems)) }
 }

@@ -2,8 +2,7 @@
 //! only ever used after its length, checksum and lines have been checked against the manifest.
 
 use std::{
-    fs,
-    io::{self, Write as _},
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -11,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::{
+    durable,
     placement::{PointRange, RingVersion, any_overlap, coalesce},
     protocol::{self, batch::Write, line},
 };
@@ -81,14 +81,7 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
 
 impl Archive {
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        fs::create_dir_all(&self.0)?;
-        let mut draft = tempfile::Builder::new()
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o640))
-            .tempfile_in(&self.0)?;
-        draft.write_all(bytes)?;
-        draft.as_file().sync_all()?;
-        draft.persist(self.0.join(name))?;
-        fs::File::open(&self.0)?.sync_all()
+        durable::replace(&self.0.join(name), bytes, 0o640)
     }
 
     pub fn put_part(&self, file: String, lines: &[u8], rows: u64) -> io::Result<Part> {

@@ -13,9 +13,8 @@ use crate::{
     protocol::{fence::Command, operation::HoldCode},
 };
 
-/// Ends a change that was recorded: whoever sees it done may go straight to a proxy.
 async fn announce(job: &Job, detail: String) -> Result<String, Stop> {
-    _ = tokio::time::timeout(std::time::Duration::from_secs(2), barrier::reach(job, job.memo().version)).await;
+    barrier::announce(job, job.memo().version).await;
     Ok(detail)
 }
 

@@ -35,9 +35,7 @@ pub(super) async fn run(job: &Job, version: RingVersion, resize: Option<u32>) ->
     moves::run(job, planner::plan).await?;
     retire(job).await?;
     if job.backend == Backend::Store {
-        // Whoever sees this operation done may go straight to a proxy.
-        _ = tokio::time::timeout(std::time::Duration::from_secs(2), barrier::reach(job, job.ring().await?.version()))
-            .await;
+        barrier::announce(job, job.ring().await?.version()).await;
     }
     Ok("the ring matches its topology".into())
 }

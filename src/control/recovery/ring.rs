@@ -10,7 +10,7 @@ use super::{announce, supersede};
 use crate::{
     control::{
         Control, barrier,
-        intent::{NewRing, Present},
+        intent::{NewRing, Present, inherit},
         preflight,
         store::{
             members,
@@ -181,10 +181,7 @@ pub(in crate::control) async fn recover_ring(
     author: &Author,
 ) -> Result<OperationId, ApiError> {
     let present = Present::read(control, name).await?;
-    let problems = topology.inherit(present.as_ref().map(|present| &present.intent));
-    if !problems.is_empty() {
-        return Err(Code::InvalidTopology.listing(problems));
-    }
+    inherit(&mut topology, present.as_ref())?;
     let mut new = NewRing::even(name, topology)?;
     let sightings = sessions::sightings(&control.database.connect().await?).await?;
     let mut proxies =

@@ -5,7 +5,7 @@ use tokio_postgres::types::Json;
 use super::{Stored, json};
 use crate::{
     control::claims::{Claim, Wants},
-    postgres::Connection,
+    postgres::{Connection, locks},
     protocol::operation::OperationId,
 };
 
@@ -22,7 +22,7 @@ pub(in crate::control) async fn all(db: &Connection) -> Stored<Vec<Claim>> {
 
 /// Lets one transaction at a time decide on claims.
 pub(in crate::control) async fn lock(transaction: &Connection) -> Stored<Vec<Claim>> {
-    transaction.execute("SELECT pg_advisory_xact_lock(8244241983542425859)", &[]).await?;
+    transaction.execute("SELECT pg_advisory_xact_lock($1)", &[&locks::CLAIMS]).await?;
     all(transaction).await
 }
 

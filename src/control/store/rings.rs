@@ -9,7 +9,7 @@ use tokio_postgres::{Row, types::Json};
 use super::{Stored, events};
 use crate::{
     placement::{Edit, Ring, RingVersion, VnodeId},
-    postgres::Connection,
+    postgres::{Connection, locks},
     protocol::{ApiError, Code, cluster::HeldRing, operation::OperationId, ring::HistoryEntry, topology::Topology},
 };
 
@@ -127,7 +127,7 @@ pub(in crate::control) async fn find(db: &Connection, name: &str) -> Stored<Opti
 
 pub(in crate::control) async fn lock(transaction: &Connection, name: &str) -> Stored<Option<RingRow>> {
     // There may be no row to lock yet, so the lock is on the name.
-    transaction.execute("SELECT pg_advisory_xact_lock(1919512167, hashtext($1))", &[&name]).await?;
+    transaction.execute("SELECT pg_advisory_xact_lock($1, hashtext($2))", &[&locks::RING_NAME, &name]).await?;
     find(transaction, name).await
 }
 

@@ -10,13 +10,12 @@ use utoipa::ToSchema;
 
 use super::{check_name, check_pnode_name};
 use crate::placement::{
-    Backend, Hash,
+    Backend, Hash, MAX_VNODES,
     planner::WEIGHT_STEP,
     rule::{KeyRule, Template},
 };
 
 pub(crate) const DEFAULT_VNODES: u32 = 1024;
-pub(crate) const MAX_VNODES: u32 = 1 << 22;
 pub(crate) const MAX_PNODES: usize = 4096;
 pub(crate) const DEFAULT_GROUP: &str = "default";
 const MAX_WEIGHT: f64 = 1e6;

@@ -9,7 +9,7 @@ use tokio_postgres::{Row, types::Json};
 use super::Store;
 use crate::{
     placement::{Point, PointRange, RingVersion},
-    postgres::Connection,
+    postgres::{Connection, locks},
     protocol::{
         ApiError, Code,
         batch::{Addressee, Refusal},
@@ -17,9 +17,6 @@ use crate::{
         shard::{Identity, Membership},
     },
 };
-
-/// The same number is in `enter_fence`.
-const FENCE_LOCK: i64 = 8_244_241_983_542_425_857;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(in crate::shard) struct Authority {
@@ -100,7 +97,7 @@ impl Store {
 
     /// Holds the fence still until the transaction ends.
     pub async fn pin(&self, transaction: &Connection) -> Result<Arc<Authority>, ApiError> {
-        transaction.execute("SELECT pg_advisory_xact_lock_shared($1)", &[&FENCE_LOCK]).await?;
+        transaction.execute("SELECT pg_advisory_xact_lock_shared($1)", &[&locks::FENCE]).await?;
         self.authority(transaction).await
     }
 
@@ -111,7 +108,7 @@ impl Store {
     ) -> Result<Arc<Authority>, ApiError> {
         let transaction = self.database.begin().await?;
         transaction
-            .script(&format!("SET LOCAL lock_timeout = '500ms'; SELECT pg_advisory_xact_lock({FENCE_LOCK})"))
+            .script(&format!("SET LOCAL lock_timeout = '500ms'; SELECT pg_advisory_xact_lock({})", locks::FENCE))
             .await?;
         let old = self.authority(&transaction).await?;
         let mut new = decide(&old, super::replaced::any(&transaction).await?)?;

@@ -5,11 +5,11 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use tokio_postgres::Row;
 
-use super::Store;
+use super::{STALE_ATTEMPTS, Store, restless};
 use crate::{
     placement::{Point, coalesce},
     protocol::{
-        ApiError, Code,
+        ApiError,
         listing::{Answer, Ask, Details, Item, MAX_PAGE, MAX_PAGE_BYTES, Part, Query},
     },
 };
@@ -37,7 +37,7 @@ impl Store {
 
         let db = self.database.connect().await?;
         let mut authority = self.last_seen();
-        for _ in 0..4 {
+        for _ in 0..STALE_ATTEMPTS {
             let verdict = authority.admit(to).and_then(|_| {
                 ranges
                     .iter()
@@ -72,6 +72,6 @@ impl Store {
                 items.len() == room as usize || items.iter().map(Item::doc_bytes).sum::<usize>() >= MAX_PAGE_BYTES;
             return Ok(Answer::Listed(Part { items, more }));
         }
-        Err(Code::Unavailable.because("its fence keeps changing"))
+        Err(restless())
     }
 }

@@ -14,7 +14,17 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 pub(super) use authority::Authority;
 
-use crate::postgres::{Database, Schema};
+use crate::{
+    postgres::{Database, Schema},
+    protocol::{ApiError, Code},
+};
+
+/// How often a statement is tried again because the fence that it went by was out of date.
+pub(super) const STALE_ATTEMPTS: usize = 4;
+
+pub(super) fn restless() -> ApiError {
+    Code::Unavailable.because("its fence keeps changing")
+}
 
 pub(crate) static SCHEMA: Schema = Schema {
     name: "ringway_shard",

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
     placement::{Key, Point, PointRange},
-    postgres::{Connection, DbError},
+    postgres::{Connection, DbError, locks},
     protocol::{
         ApiError, Code,
         object::{Object, Row},
@@ -155,7 +155,7 @@ pub(in crate::shard) async fn delete_points(db: &Connection, points: &[Point]) -
 
 /// Lets one of a database's shard processes purge at a time.
 pub(in crate::shard) async fn take_purge_turn(transaction: &Connection) -> Result<bool, DbError> {
-    Ok(transaction.one("SELECT pg_try_advisory_xact_lock(8244241983542425860)", &[]).await?.get(0))
+    Ok(transaction.one("SELECT pg_try_advisory_xact_lock($1)", &[&locks::PURGE]).await?.get(0))
 }
 
 /// Deletes the first rows of `range`. Gives their number, and the point to go on from if there were any.
