@@ -2,7 +2,8 @@
 //! atomically, and saving a change costs what has changed since the whole one was written.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Write},
     path::{Path, PathBuf},
 };
 
@@ -67,9 +68,9 @@ impl Cache {
         if let Some(delta) = delta.filter(|delta| {
             delta.edit.upserts.len() + delta.edit.removed.len() < ring.vnode_count() / 16 && self.whole.exists()
         }) {
-            return durable::replace(&self.changes, &delta.encode(), FILE_MODE);
+            return durable::replace(&self.changes, FILE_MODE, |file| file.write_all(&delta.encode()));
         }
-        durable::replace(&self.whole, &ring.encode(), FILE_MODE)?;
+        durable::replace(&self.whole, FILE_MODE, |file| ring.write_to(file))?;
         self.base = Some(ring.clone());
         fs::remove_file(&self.changes)
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })

@@ -7,13 +7,16 @@
 //! (start:u64 id:u32 slot:u16 mode:u8 transit:u8)*  (start:u64)*  xxh3 of all that:u64
 //! ```
 
-use std::sync::Arc;
+use std::{
+    io::{self, Write},
+    sync::Arc,
+};
 
 use bytes::{Buf, BufMut};
 use itertools::{EitherOrBoth, Itertools};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::{Entry, Header, Mode, Point, Ring, RingVersion, Slot, Transit, VnodeId};
 
@@ -22,6 +25,8 @@ const FORMAT: u8 = 1;
 const PREAMBLE_BYTES: usize = 16;
 const ENTRY_BYTES: usize = 16;
 const CHUNK_ENTRIES: usize = 1024;
+const PIECE_BYTES: usize = 16 * CHUNK_ENTRIES * ENTRY_BYTES;
+const USUAL_HEAD_BYTES: usize = 1024;
 
 /// Why a ring, or a change to one, was refused.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -92,26 +97,47 @@ fn entry_digest(entry: &Entry) -> u64 {
     xxh3_64(&pack(entry))
 }
 
-fn frame<'a>(head: &Head, count: usize, upserts: impl Iterator<Item = &'a Entry>, removed: &[Point]) -> Vec<u8> {
-    let head = serde_json::to_vec(head).expect("a head is plain data");
-    let mut out = Vec::with_capacity(PREAMBLE_BYTES + head.len() + (count + removed.len() + 1) * ENTRY_BYTES);
-    out.put_slice(MAGIC);
-    out.put_u8(FORMAT);
+/// Writes a piece at a time, so that a large ring need not be in memory twice.
+fn write_frame<'a>(
+    out: &mut impl Write,
+    head: &Head,
+    count: usize,
+    upserts: impl Iterator<Item = &'a Entry>,
+    removed: &[Point],
+) -> io::Result<()> {
+    let head = serde_json::to_vec(head)?;
+    let (mut piece, mut checksum) = (Vec::new(), Xxh3Default::new());
+    piece.put_slice(MAGIC);
+    piece.put_u8(FORMAT);
     for count in [head.len(), count, removed.len()] {
-        out.put_u32(count as u32);
+        piece.put_u32(count as u32);
     }
-    out.put_slice(&head);
-    upserts.for_each(|entry| out.put_slice(&pack(entry)));
-    removed.iter().for_each(|start| out.put_u64(start.0));
-    out.put_u64(xxh3_64(&out));
-    out
+    piece.put_slice(&head);
+    for entry in upserts {
+        if piece.len() >= PIECE_BYTES {
+            checksum.update(&piece);
+            out.write_all(&piece)?;
+            piece.clear();
+        }
+        piece.put_slice(&pack(entry));
+    }
+    removed.iter().for_each(|start| piece.put_u64(start.0));
+    checksum.update(&piece);
+    piece.put_u64(checksum.digest());
+    out.write_all(&piece)
+}
+
+fn in_memory(entries: usize, write: impl FnOnce(&mut Vec<u8>) -> io::Result<()>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(entries * ENTRY_BYTES + USUAL_HEAD_BYTES);
+    write(&mut bytes).expect("a head is plain data, and a Vec takes every write");
+    bytes
 }
 
 impl Delta {
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let Self { base, version, updated_at, digest, ref edit } = *self;
-        let head = Head { base: Some(base), version, updated_at, digest, header: edit.header.clone() };
-        frame(&head, edit.upserts.len(), edit.upserts.iter(), &edit.removed)
+        let Self { base, version, updated_at, digest, edit: Edit { ref header, ref upserts, ref removed } } = *self;
+        let head = Head { base: Some(base), version, updated_at, digest, header: header.clone() };
+        in_memory(upserts.len(), |out| write_frame(out, &head, upserts.len(), upserts.iter(), removed))
     }
 }
 
@@ -181,7 +207,7 @@ impl Ring {
     fn applied(held: Option<&Self>, Frame { mut head, upserts, removed }: Frame<'_>) -> Result<Self, DeltaError> {
         // A whole ring is built a piece at a time, so that it is never in memory twice.
         let (mut ring, piece_bytes) = match head.base {
-            None => (Self::empty(), 16 * CHUNK_ENTRIES * ENTRY_BYTES),
+            None => (Self::empty(), PIECE_BYTES),
             Some(base) => (held.filter(|held| held.version == base).ok_or(DeltaError::Gap)?.clone(), usize::MAX),
         };
         let mut removed = removed.chunks_exact(8).map(|mut start| Point(start.get_u64()));
@@ -198,14 +224,14 @@ impl Ring {
     }
 
     /// All of the ring, in a form that `replay` takes with nothing held.
-    pub(crate) fn encode(&self) -> Vec<u8> {
+    pub(crate) fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
         let Self { version, updated_at, digest, .. } = *self;
-        frame(
-            &Head { base: None, version, updated_at, digest, header: Some((*self.header).clone()) },
-            self.len,
-            self.entries(),
-            &[],
-        )
+        let head = Head { base: None, version, updated_at, digest, header: Some((*self.header).clone()) };
+        write_frame(out, &head, self.len, self.entries(), &[])
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        in_memory(self.len, |out| self.write_to(out))
     }
 
     /// One delta from `older` to this version. Shared chunks are skipped unread.

@@ -20,11 +20,12 @@ use std::{
 };
 
 pub(crate) use admin::openapi;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::watch};
 
 use self::{hold::Room, traffic::Recent, worker::Worker};
 use crate::{
     client::{control::ControlClient, feed::Feed},
+    placement::RingVersion,
     transport::{
         server::Server,
         web::{self, Site},
@@ -32,6 +33,7 @@ use crate::{
 };
 
 const MAX_BODIES_BYTES: usize = 256 << 20;
+const COLLECT_AT_MOST_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Settings {
     pub controls: Vec<String>,
@@ -55,6 +57,15 @@ struct Proxy {
     traffic: Vec<Recent>,
 }
 
+/// The allocator would otherwise keep the space of a whole ring's download for as long as the proxy is quiet.
+async fn return_memory(mut versions: watch::Receiver<RingVersion>) {
+    while versions.wait_for(|version| *version >= RingVersion::FIRST).await.is_ok() {
+        mimalloc::collect(true);
+        tokio::time::sleep(COLLECT_AT_MOST_EVERY).await;
+        _ = versions.changed().await;
+    }
+}
+
 pub(crate) async fn run(site: Site, admin_listener: Option<TcpListener>, settings: Settings) -> Result<(), String> {
     let control = ControlClient::new(&settings.controls, &settings.ring, &site.server.credentials);
     let proxy = Arc::new(Proxy {
@@ -68,6 +79,7 @@ pub(crate) async fn run(site: Site, admin_listener: Option<TcpListener>, setting
         settings,
     });
     let following = tokio::spawn(Arc::clone(&proxy.feed).follow());
+    tokio::spawn(return_memory(proxy.feed.versions()));
     let admin = site.guard(admin::router(Arc::clone(&proxy)), admin::access);
 
     let on_data_port = admin_listener.is_none().then(|| admin.clone());

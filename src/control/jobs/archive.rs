@@ -2,7 +2,8 @@
 //! only ever used after its length, checksum and lines have been checked against the manifest.
 
 use std::{
-    fs, io,
+    fs,
+    io::{self, Write as _},
     path::{Path, PathBuf},
 };
 
@@ -81,7 +82,7 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
 
 impl Archive {
     fn put(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        durable::replace(&self.0.join(name), bytes, 0o640)
+        durable::replace(&self.0.join(name), 0o640, |file| file.write_all(bytes))
     }
 
     pub fn put_part(&self, file: String, lines: &[u8], rows: u64) -> io::Result<Part> {
