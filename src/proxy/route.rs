@@ -17,7 +17,7 @@ use super::{
     metrics::Meters,
     objects,
     view::Placed,
-    worker::Worker,
+    worker::{Worker, let_others_catch_up},
 };
 use crate::{
     placement::Backend,
@@ -102,5 +102,6 @@ pub(super) async fn answer(client: Arc<Client>, mut request: Request<Incoming>) 
     if let Some(id) = id {
         response.headers_mut().insert(REQUEST_ID, id);
     }
+    let_others_catch_up().await;
     response
 }

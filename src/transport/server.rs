@@ -14,6 +14,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::{HeaderMap, HeaderValue, Request, Response, header};
 use http_body_util::BodyExt;
 use hyper::{
@@ -158,17 +159,17 @@ impl Server {
         let activity =
             Arc::new(Activity { leaving: self.shutdown.leaving.is_cancelled().into(), ..Activity::default() });
         let service = service_fn(|request| {
-            let (response, activity) = (handle(request), Arc::clone(&activity));
+            let activity = Arc::clone(&activity);
             activity.handling.store(true, Relaxed);
-            async move {
-                let mut response = response.await;
+            // Not an async block, which would hold the handler's future twice.
+            handle(request).map(move |mut response| {
                 activity.handling.store(false, Relaxed);
                 activity.touch();
                 if activity.leaving.load(Relaxed) {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }
                 Ok::<_, Infallible>(response.map(|body| Watched { body, activity }))
-            }
+            })
         });
         // With half_close, a request runs on when its client leaves, so it is counted until it ends.
         let mut connection = pin!(

@@ -4,7 +4,7 @@
 use std::{
     future::poll_fn,
     io,
-    pin::{Pin, pin},
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -18,7 +18,7 @@ use http::{Response, request::Parts};
 use http_body_util::{Either, Full};
 use hyper::body::{Body as HttpBody, Frame, Incoming};
 use parking_lot::Mutex;
-use tokio::io::AsyncWrite;
+use tokio::{io::AsyncWrite, time::Sleep};
 
 use super::{
     framing::Framing,
@@ -30,6 +30,7 @@ use crate::{
         Proxy,
         route::Body,
         view::{Upstream, View},
+        worker::let_others_catch_up,
     },
     transport::{
         pool::REUSE_WITHIN,
@@ -47,6 +48,8 @@ struct Link {
     /// Which of the pnode's URLs it leads to.
     origin: usize,
     used_at: Instant,
+    /// Kept between requests, since putting a timer off is cheaper than setting one.
+    deadline: Pin<Box<Sleep>>,
 }
 
 /// A pnode's addresses, and the idle connections to them.
@@ -94,6 +97,7 @@ impl Servers {
                         output: BytesMut::new(),
                         origin,
                         used_at: Instant::now(),
+                        deadline: Box::pin(tokio::time::sleep(proxy.settings.upstream_timeout)),
                     }));
                 }
                 Err(error) => why = error,
@@ -170,10 +174,10 @@ impl Exchange {
 
     async fn answer(&mut self, proxy: &Proxy, request: &mut Parts) -> Result<Answer, Trouble> {
         let patience = proxy.settings.upstream_timeout;
-        let mut deadline = pin!(tokio::time::sleep_until((self.link.used_at + patience).into()));
+        self.link.deadline.as_mut().reset((self.link.used_at + patience).into());
         poll_fn(|context| {
             if self.push(context)? && self.upload.is_some() {
-                deadline.as_mut().reset(tokio::time::Instant::now() + patience);
+                self.link.deadline.as_mut().reset(tokio::time::Instant::now() + patience);
             }
             while let Poll::Ready(read) = self.link.poll_fill(context, HEAD_BUFFER_BYTES) {
                 if !matches!(read, Ok(1..)) {
@@ -185,7 +189,7 @@ impl Exchange {
                     return Poll::Ready(Ok(answer));
                 }
             }
-            deadline.as_mut().poll(context).map(|()| Err(Trouble::Silence))
+            self.link.deadline.as_mut().poll(context).map(|()| Err(Trouble::Silence))
         })
         .await
     }
@@ -239,6 +243,7 @@ pub(super) async fn send(
             sent: false,
             reusable: true,
         };
+        let_others_catch_up().await;
         let error = match exchange.answer(proxy, &mut outgoing.head).await {
             Ok(answer) => break (exchange, answer),
             Err(Trouble::Client) => return Err(Failure::Final(Code::BadRequest.because("the body was cut short"))),
