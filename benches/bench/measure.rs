@@ -1,8 +1,13 @@
 //! Rounds, ratios, and the tools that put on load.
 
 use std::{
+    os::unix::fs::FileExt,
+    path::Path,
     process::Command,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc::{self, RecvTimeoutError},
+    },
     time::{Duration, Instant},
 };
 
@@ -136,5 +141,24 @@ pub fn latencies(
         over.store(true, Relaxed);
         worked.unwrap();
         clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+    })
+}
+
+/// The longest time in milliseconds that the disk under `dir` takes to flush one page while `work` runs.
+pub fn longest_flush<T>(dir: &Path, work: impl FnOnce() -> T) -> (f64, T) {
+    let file = tempfile::tempfile_in(dir).unwrap();
+    let (working, over) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        let probe = scope.spawn(move || {
+            let mut longest = 0f64;
+            while over.recv_timeout(Duration::from_millis(20)) == Err(RecvTimeoutError::Timeout) {
+                file.write_all_at(&[1; 8192], 0).unwrap();
+                longest = longest.max(1e3 * seconds(|| file.sync_data().unwrap()));
+            }
+            longest
+        });
+        let done = work();
+        drop(working);
+        (probe.join().unwrap(), done)
     })
 }

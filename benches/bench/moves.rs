@@ -20,7 +20,7 @@ fn wait_out(cluster: &Cluster, topology: &serde_json::Value, query: &str) {
 fn move_vnode(cluster: &Cluster) -> [f64; 3] {
     let read_only = || 1e3 * cluster.controls[0].metric("ringway_control_cutover_duration_seconds_sum");
     let before = read_only();
-    let (weights, source) = if cluster.vnodes("pnode") == ["a"] { ([0.0, 1.0], "a") } else { ([1.0, 0.0], "b") };
+    let weights = if cluster.vnodes("pnode") == ["a"] { [0.0, 1.0] } else { [1.0, 0.0] };
     let (doc, mut took) = (document(), 0.0);
     let topology = cluster.topology_with(&weights, serde_json::json!({"purge_after": "1h"}));
     let writes = latencies(
@@ -29,10 +29,13 @@ fn move_vnode(cluster: &Cluster) -> [f64; 3] {
         |proxy| proxy.put(&object(fastrand::usize(..OBJECTS)), &doc),
         || took = seconds(|| wait_out(cluster, &topology, "max_rows_per_second=0")),
     );
-    // Each round then starts with an empty target, as the peers do.
-    cluster.sql(source, "TRUNCATE objects");
-    cluster.sql("postgres", "CHECKPOINT");
     [took, quantile(&writes, 1.0), read_only() - before]
+}
+
+/// The next round then starts with an empty target, as the peers do.
+fn empty_the_source(cluster: &Cluster) {
+    cluster.sql(if cluster.vnodes("pnode") == ["a"] { "b" } else { "a" }, "TRUNCATE objects");
+    cluster.sql("postgres", "CHECKPOINT");
 }
 
 pub fn pause_and_rate() {
@@ -44,6 +47,7 @@ pub fn pause_and_rate() {
     let scratch = server.create("scratch");
     let [moved, longest, read_only, restored, piped] = rounds(5, || {
         let [took, longest, read_only] = move_vnode(&cluster);
+        empty_the_source(&cluster);
         let source = server.url(cluster.vnodes("pnode")[0].as_str().unwrap());
         server.sql("scratch", "DROP SCHEMA IF EXISTS ringway_shard CASCADE; CREATE SCHEMA ringway_shard");
         let restored = seconds(|| {
@@ -66,7 +70,11 @@ pub fn pause_and_rate() {
 
     (1..10).for_each(|part| fill(&cluster, part * OBJECTS..(part + 1) * OBJECTS));
     cluster.sql("postgres", "CHECKPOINT");
-    let [_, larger, larger_read_only] = rounds(3, || move_vnode(&cluster));
+    let [larger, larger_read_only, stalls] = rounds(3, || {
+        let (stall, [_, longest, read_only]) = longest_flush(cluster.dir(), || move_vnode(&cluster));
+        empty_the_source(&cluster);
+        [longest, read_only, stall]
+    });
     ratio(
         "ms read-only at ten times the objects, to itself",
         &larger_read_only,
@@ -77,6 +85,7 @@ pub fn pause_and_rate() {
         &larger,
         &vec![quantile(&longest, 0.5); larger.len()],
     );
+    ratio("the same, to the longest bare fdatasync on that disk meanwhile", &larger, &stalls);
 }
 
 pub fn rebalance() {
