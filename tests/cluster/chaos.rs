@@ -18,6 +18,8 @@ const BUCKET: &str = "/chaos/buckets/b/objects";
 const LASTING: usize = 120;
 /// Clients move on to new keys after this many requests, which keeps each history short enough to check.
 const REQUESTS_A_GENERATION: u64 = 400;
+/// Each unknown write doubles the checker's search, so it counts as this many requests.
+const UNKNOWN_WRITE_WEIGHT: u64 = REQUESTS_A_GENERATION / 6;
 
 #[derive(Clone, Debug)]
 enum Call {
@@ -92,6 +94,9 @@ fn client(run: &Run, proxies: &[Http], mut random: Rng) -> History {
         if let Some(Call::Read(value)) = call {
             last_read.remove(&path);
             last_read.extend(value.zip(reply.header("etag")).map(|seen| (path.clone(), seen)));
+        }
+        if call.is_some() && !answered {
+            run.requests.fetch_add(UNKNOWN_WRITE_WEIGHT, Relaxed);
         }
         // A write with an unknown outcome may take effect at any later time.
         history.extend(call.map(|op| {
@@ -205,8 +210,8 @@ fn break_something(cluster: &mut Cluster, relays: &[Relay], random: &mut Rng) ->
 }
 
 fn check(history: &[Operation<Register>]) -> CheckResult {
-    // Each unknown write doubles the search. Any may also never land, so a history that is
-    // linearizable without those that nobody saw is linearizable with them.
+    // An unknown write may never land, so a history that is linearizable without those that nobody
+    // saw is linearizable with them.
     let was_read = |value| history.iter().any(|other| matches!(other.op, Call::Read(Some(seen)) if seen == value));
     let matters = |operation: &&Operation<Register>| match operation.op {
         _ if operation.return_time < i64::MAX => true,

@@ -246,3 +246,24 @@ fn tuning_takes_effect_on_a_running_operation() {
     let page = cluster.api().get(&format!("/v1/operations/{id}?moves_after=4&moves_limit=2")).json();
     assert_eq!((&page["moves"][0]["vnode"], &page["next_moves_after"]), (&json!(5), &json!(6)));
 }
+
+/// As when another process has just deleted the rows that a batch chose.
+#[test]
+fn a_purge_does_not_end_because_a_batch_deleted_nothing() {
+    let cluster = Cluster::start(Options::default());
+    cluster.load(100);
+    cluster.sql(
+        "b",
+        "CREATE SEQUENCE attempts;
+        CREATE FUNCTION spare() RETURNS trigger LANGUAGE plpgsql AS
+            $$ BEGIN PERFORM nextval('attempts'); RETURN NULL; END $$;
+        CREATE TRIGGER spare BEFORE DELETE ON objects FOR EACH ROW EXECUTE FUNCTION spare()",
+    );
+    cluster.reach(&cluster.topology(&[1.0, 0.0]));
+    let count = |from| cluster.servers[0].count("b", from);
+    until("the purge has tried several times", || count("attempts WHERE last_value > 300") == 1);
+    assert_eq!(count("fences WHERE hold = 'purging'"), 1);
+    cluster.sql("b", "DROP TRIGGER spare ON objects");
+    until("the purge is over", || count("fences WHERE hold = 'purging'") == 0);
+    assert_eq!(cluster.rows_on("b"), 0);
+}

@@ -54,6 +54,34 @@ fn a_synchronous_standby_is_promoted_in_the_middle_of_a_move() {
 }
 
 #[test]
+fn a_standby_gives_no_http_ring_to_a_proxy_that_it_cannot_register() {
+    let mut cluster = Cluster::control_only();
+    let server = StandIn::new(&cluster.address(7101), |_| (200, String::new()));
+    let standby = cluster.servers[0].synchronous_standby(5600);
+    cluster.controls[0].arguments[2] =
+        format!("postgres://postgres@{},{}/control", cluster.servers[0].process.address, standby.process.address);
+    cluster.controls[0].restart_with(&[]);
+    cluster.reach(&Cluster::own_servers(&[server.url()], &[1.0], json!({"vnodes": 2})));
+    cluster.servers[0].crash();
+    let poll = |body| cluster.api().post("/v1/rings/default/poll", body);
+    until("a reader gets the ring from the standby", || poll(json!({})).status == 200);
+    poll(json!({"proxy": {"id": "p", "url": server.url(), "protocol": 1}})).fails(503, "unavailable");
+}
+
+#[test]
+fn a_new_ring_that_is_held_before_it_has_fences_lets_no_other_operation_in() {
+    let mut cluster = Cluster::start(Options { weights: &[], ..Options::default() });
+    cluster.controls[0].restart_with(&["--min-managers", "2", "--min-managers-wait", "1h"]);
+    let id = cluster.begin(&cluster.topology_with(&[1.0, 1.0], json!({"vnodes": 2})), "");
+    cluster.servers[0].replace("b", None);
+    cluster.add_control(&[]).start();
+    cluster.wait(id, "held");
+    let split = cluster.operate(json!({"kind": "split", "vnode": 0}));
+    cluster.wait_detail(split, &format!("operation {id}"));
+    assert_eq!(cluster.vnodes("id").len(), 2);
+}
+
+#[test]
 fn pgbouncer_works_in_session_mode_and_transaction_mode_is_refused_at_start_up() {
     let mut cluster = Cluster::start(Options::default());
     let (host, users) = (cluster.host.clone(), cluster.file("users", "\"postgres\" \"\"\n"));
