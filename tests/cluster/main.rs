@@ -22,6 +22,7 @@ mod own_servers;
 mod ranges;
 mod readme;
 mod recovery;
+mod schemathesis;
 mod security;
 mod stale;
 mod topology;
