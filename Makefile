@@ -2,6 +2,7 @@
 NEED := scripts/install-packages build-essential
 NODE_TOOLS := target/node-tools
 FASH := target/fash
+DENY := target/deny
 FUZZ_SECONDS ?= 300
 
 .PHONY: dev test test-packages demo bench simulate chaos fuzz schemathesis lint deny api
@@ -57,13 +58,17 @@ lint: $(NODE_TOOLS)
 	$(NODE_TOOLS)/node_modules/.bin/eslint --config $(NODE_TOOLS)/eslint.config.mjs console benches
 	$(NODE_TOOLS)/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2023 --module es2022 console/*.js
 
-deny:
-	command -v cargo-deny || cargo install --locked cargo-deny
-	cargo deny check licenses bans sources
+deny: $(DENY)
+	$(DENY)/bin/cargo-deny --locked check licenses bans sources
 
 api:
 	cargo run --locked -q -- openapi > api/openapi.json
 	cargo run --locked -q -- openapi --webhook > api/webhook.json
+
+# Compiling it takes minutes, so a built one is preferred.
+$(DENY):
+	if command -v micromamba; then micromamba create -qy -p $(CURDIR)/$@ -c conda-forge cargo-deny; \
+	else cargo install --locked --debug --root $@ cargo-deny; fi
 
 $(NODE_TOOLS):
 	@$(NEED) npm
