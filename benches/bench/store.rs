@@ -21,8 +21,8 @@ pub fn run() {
     let key = "'bench', 'b', 'k' || :n::int";
     let upsert = format!(
         "INSERT INTO ringway_shard.objects VALUES (0, now(), {key}, md5(:n::text), '{}')
-        ON CONFLICT (account, bucket, name) DO UPDATE SET modified = excluded.modified, etag = excluded.etag, doc = \
-         excluded.doc",
+        ON CONFLICT (account, bucket, name)
+        DO UPDATE SET modified = excluded.modified, etag = excluded.etag, doc = excluded.doc",
         document().replace(':', "=")
     );
     let select =

@@ -8,8 +8,8 @@ fn on_insert(cluster: &Cluster, shard: &str, statement: &str) {
     cluster.sql(
         shard,
         &format!(
-            "CREATE FUNCTION public.meddle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN {statement}; RETURN NEW; \
-             END $$;
+            "CREATE FUNCTION public.meddle() RETURNS trigger LANGUAGE plpgsql AS $$
+                BEGIN {statement}; RETURN NEW; END $$;
         CREATE TRIGGER meddle BEFORE INSERT ON objects FOR EACH ROW EXECUTE FUNCTION public.meddle()"
         ),
     );

@@ -40,8 +40,8 @@ fn a_write_stalled_just_before_its_commit_ends_up_on_the_new_owner() {
         "CREATE TABLE public.gate AS SELECT 1;
         CREATE FUNCTION public.stall() RETURNS trigger LANGUAGE plpgsql AS $$
             BEGIN WHILE EXISTS (SELECT FROM public.gate) LOOP PERFORM pg_sleep(0.005); END LOOP; RETURN NULL; END $$;
-        CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON objects INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION \
-         public.stall()",
+        CREATE CONSTRAINT TRIGGER stall AFTER INSERT ON objects INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION public.stall()",
     );
     let id = cluster.stop_at(&[1.0, 0.0], "copying");
     let activity =
@@ -208,8 +208,8 @@ fn a_vnode_written_faster_than_it_can_be_copied_still_moves() {
     // The target takes at most 50 rows a second, whatever the machine.
     cluster.sql(
         "b",
-        "CREATE FUNCTION public.dawdle() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_sleep(0.02); RETURN \
-         NEW; END $$;
+        "CREATE FUNCTION public.dawdle() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN PERFORM pg_sleep(0.02); RETURN NEW; END $$;
         CREATE TRIGGER dawdle BEFORE INSERT ON objects FOR EACH ROW EXECUTE FUNCTION public.dawdle()",
     );
     let traffic = Traffic::through(std::slice::from_ref(cluster.data()), 6, false);

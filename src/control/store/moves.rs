@@ -28,10 +28,10 @@ pub(in crate::control) async fn plan(
         SELECT vnode FROM moves WHERE operation = $1 AND phase = 'pending' EXCEPT SELECT unnest($2::bigint[])))";
     transaction.execute(sql, &[&operation.0, &vnodes]).await?;
     let sql = "INSERT INTO moves SELECT $1::bigint, * FROM (
-            SELECT *, 'pending' FROM unnest($2::bigint[], $3::text[], $4::text[]) EXCEPT SELECT vnode, source, target, \
-               phase FROM moves WHERE operation = $1
-        ) changed ON CONFLICT (operation, vnode) DO UPDATE SET source = excluded.source, target = excluded.target, \
-               phase = 'pending'";
+            SELECT *, 'pending' FROM unnest($2::bigint[], $3::text[], $4::text[])
+            EXCEPT SELECT vnode, source, target, phase FROM moves WHERE operation = $1
+        ) changed ON CONFLICT (operation, vnode)
+        DO UPDATE SET source = excluded.source, target = excluded.target, phase = 'pending'";
     transaction.execute(sql, &[&operation.0, &vnodes, &sources, &targets]).await?;
     Ok(transaction
         .one("SELECT count(*) FROM moves WHERE operation = $1 AND phase = 'done'", &[&operation.0])

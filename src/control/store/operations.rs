@@ -133,10 +133,10 @@ pub(in crate::control) struct New<'a> {
 
 /// `announce` must follow, at the end of the transaction.
 pub(in crate::control) async fn insert(transaction: &Connection, new: New<'_>) -> Stored<OperationId> {
-    let sql = "INSERT INTO operations (ring_id, ring, grp, kind, work, tuning, progress, requested_by, reason, \
-               warnings, detail)
-        SELECT id, name, grp, $2, $3, $4, $5, $6, $7, $8, 'waiting for a manager to take it' FROM rings WHERE id = $1 \
-               RETURNING id";
+    let sql = "INSERT INTO operations
+            (ring_id, ring, grp, kind, work, tuning, progress, requested_by, reason, warnings, detail)
+        SELECT id, name, grp, $2, $3, $4, $5, $6, $7, $8, 'waiting for a manager to take it'
+        FROM rings WHERE id = $1 RETURNING id";
     let (New { ring_id, work, tuning, author, warnings, moves_total }, none) = (new, Progress::default());
     let progress = Progress { moves_total, ..none };
     let row = transaction
@@ -194,8 +194,8 @@ pub(in crate::control) async fn take_turn(
     detail: &str,
 ) -> Stored<bool> {
     let sql = "UPDATE operations SET turn = turn + 1, memo = $4, progress = $5, detail = $6,
-            progressed_at = CASE WHEN (progress->>'moves_done')::bigint < ($5::json->>'moves_done')::bigint THEN now() \
-               ELSE progressed_at END
+            progressed_at = CASE WHEN (progress->>'moves_done')::bigint < ($5::json->>'moves_done')::bigint
+                THEN now() ELSE progressed_at END
         WHERE (id, epoch, turn) = ($1, $2, $3)";
     Ok(transaction
         .execute(sql, &[&record.shown.id.0, &record.shown.epoch, &record.turn, &Json(memo), &Json(progress), &detail])

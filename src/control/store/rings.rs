@@ -147,8 +147,8 @@ pub(in crate::control) async fn deltas(
     version: RingVersion,
 ) -> Stored<Vec<u8>> {
     let sql = "SELECT delta FROM ring_versions WHERE ring_id = $1 AND version <= $3 AND version > $2
-        AND version >= (SELECT max(version) FROM ring_versions WHERE ring_id = $1 AND version <= $3 AND is_whole) \
-               ORDER BY version";
+        AND version >= (SELECT max(version) FROM ring_versions WHERE ring_id = $1 AND version <= $3 AND is_whole)
+        ORDER BY version";
     let rows = db.query(sql, &[&id, &held.unwrap_or_default().to_bigint(), &version.to_bigint()]).await?;
     Ok(rows.iter().map(|row| row.get::<_, &[u8]>(0)).collect::<Vec<_>>().concat())
 }
@@ -227,10 +227,10 @@ pub(in crate::control) async fn put(
     topology: &Topology,
     aliases: &BTreeMap<String, String>,
 ) -> Stored<()> {
-    let sql = "INSERT INTO rings (name, id, version, digest, next_vnode, topology, grp, aliases) VALUES ($1, $2, $3, \
-               $4, $5, $6, $7, $8)
-        ON CONFLICT (name) DO UPDATE SET version = $3, digest = $4, next_vnode = greatest(rings.next_vnode, $5), \
-               topology = $6, grp = $7, settled = false, halted = NULL";
+    let sql = "INSERT INTO rings (name, id, version, digest, next_vnode, topology, grp, aliases)
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+        ON CONFLICT (name) DO UPDATE SET version = $3, digest = $4, next_vnode = greatest(rings.next_vnode, $5),
+            topology = $6, grp = $7, settled = false, halted = NULL";
     let (version, digest) = (ring.version().to_bigint(), ring.digest().cast_signed());
     transaction
         .execute(
@@ -306,9 +306,10 @@ pub(in crate::control) async fn settle(db: &Connection, id: &str) -> Stored<()> 
 
 /// Stops a ring from changing, unless its version has reached `seen` meanwhile.
 pub(in crate::control) async fn halt(db: &Connection, id: &str, seen: Option<RingVersion>, why: &str) -> Stored<()> {
-    let sql = "WITH halted AS (UPDATE rings SET halted = $3 WHERE id = $1 AND halted IS NULL AND version < \
-               coalesce($2, version + 1) RETURNING name)
-        SELECT append_event('ring_halted', jsonb_build_object('ring', name, 'message', $3::text)) FROM halted";
+    let sql = "WITH halted AS (
+            UPDATE rings SET halted = $3 WHERE id = $1 AND halted IS NULL AND version < coalesce($2, version + 1)
+            RETURNING name
+        ) SELECT append_event('ring_halted', jsonb_build_object('ring', name, 'message', $3::text)) FROM halted";
     db.execute(sql, &[&id, &seen.map(RingVersion::to_bigint), &why]).await?;
     Ok(())
 }

@@ -69,12 +69,13 @@ pub(in crate::control) async fn assign(
     operation: OperationId,
     owner: &str,
 ) -> Stored<()> {
-    let sql = "WITH me AS (SELECT id, grp FROM managers WHERE incarnation = $1 AND is_primary FOR KEY SHARE), given \
-               AS (
-            UPDATE operations o SET owner = $3, epoch = epoch + 1 FROM me WHERE o.id = $2 AND o.grp = me.grp AND \
-               finished_at IS NULL
-            RETURNING jsonb_build_object('operation', o.id, 'ring', ring, 'manager', owner, 'epoch', epoch, 'primary', \
-               me.id) AS details
+    let sql = "WITH me AS (SELECT id, grp FROM managers WHERE incarnation = $1 AND is_primary FOR KEY SHARE),
+        given AS (
+            UPDATE operations o SET owner = $3, epoch = epoch + 1 FROM me
+            WHERE o.id = $2 AND o.grp = me.grp AND finished_at IS NULL
+            RETURNING jsonb_build_object(
+                'operation', o.id, 'ring', ring, 'manager', owner, 'epoch', epoch, 'primary', me.id
+            ) AS details
         ) SELECT append_event('operation_assigned', details) FROM given";
     db.execute(sql, &[&incarnation, &operation.0, &owner]).await?;
     Ok(())
@@ -95,8 +96,8 @@ pub(in crate::control) async fn renew_proxy(
 ) -> Stored<()> {
     let sql = "WITH before AS (SELECT FROM proxies WHERE (ring_id, id) = ($1, $2) AND live), renewed AS (
             INSERT INTO proxies VALUES ($1, $2, $3, $4, $5)
-            ON CONFLICT (ring_id, id) DO UPDATE SET url = $3, protocol = $4, ring_version = $5, last_poll_at = now(), \
-               live = true RETURNING 1
+            ON CONFLICT (ring_id, id)
+            DO UPDATE SET url = $3, protocol = $4, ring_version = $5, last_poll_at = now(), live = true RETURNING 1
         ) SELECT append_event('proxy_joined', jsonb_build_object('ring', name, 'proxy', $2::text))
         FROM renewed, rings WHERE rings.id = $1 AND NOT EXISTS (SELECT FROM before)";
     db.execute(sql, &[&ring_id, &proxy.id, &proxy.url, &proxy.protocol.cast_signed(), &version.to_bigint()]).await?;
@@ -122,8 +123,8 @@ pub(in crate::control) async fn proxies(db: &Connection, ring_id: &str) -> Store
 
 pub(in crate::control) async fn evict(db: &Connection, ring_id: &str, proxy: &str) -> Stored<bool> {
     let sql = "WITH gone AS (DELETE FROM proxies WHERE (ring_id, id) = ($1, $2) RETURNING 1)
-        SELECT append_event('proxy_evicted', jsonb_build_object('ring', name, 'proxy', $2::text)) FROM gone, rings \
-               WHERE rings.id = $1";
+        SELECT append_event('proxy_evicted', jsonb_build_object('ring', name, 'proxy', $2::text))
+        FROM gone, rings WHERE rings.id = $1";
     Ok(db.execute(sql, &[&ring_id, &proxy]).await? > 0)
 }
 

@@ -147,8 +147,8 @@ impl Store {
     pub async fn warnings(&self, db: &Connection) -> Result<Vec<String>, ApiError> {
         let sql = "SELECT current_setting('fsync') = 'off', current_setting('synchronous_commit') = 'off',
             EXISTS (SELECT FROM pg_stat_replication)
-                AND (current_setting('synchronous_standby_names') = '' OR current_setting('synchronous_commit') = \
-                   'local')";
+                AND (current_setting('synchronous_standby_names') = ''
+                    OR current_setting('synchronous_commit') = 'local')";
         let found = db.one(sql, &[]).await?;
         let warnings = [
             "fsync is off, so a power cut can lose acknowledged writes",

@@ -26,8 +26,8 @@ impl Store {
         keys: &[&Key],
         max_bytes: i32,
     ) -> Result<Option<Vec<Option<Outcome>>>, DbError> {
-        let sql = "SELECT (SELECT stamp FROM identity), k.at, o.etag, o.modified, CASE WHEN octet_length(o.doc) <= $4 \
-                   THEN o.doc END
+        let sql = "SELECT (SELECT stamp FROM identity), k.at, o.etag, o.modified,
+                CASE WHEN octet_length(o.doc) <= $4 THEN o.doc END
             FROM unnest($1::text[], $2::text[], $3::text[]) WITH ORDINALITY AS k (account, bucket, name, at)
             LEFT JOIN objects o ON (o.account, o.bucket, o.name) = (k.account, k.bucket, k.name)";
         let [accounts, buckets, names] =

@@ -165,8 +165,9 @@ pub(in crate::shard) async fn delete_some(
     max_rows: u32,
 ) -> Result<(u32, Option<Point>), DbError> {
     let sql = "WITH gone AS (
-            DELETE FROM objects WHERE ctid = ANY(ARRAY(SELECT ctid FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY \
-               point LIMIT $3)) RETURNING point
+            DELETE FROM objects WHERE ctid = ANY(ARRAY(
+                SELECT ctid FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY point LIMIT $3
+            )) RETURNING point
         ) SELECT count(*), max(point) FROM gone";
     let row = db.one(sql, &[&range.start.to_bigint(), &range.end.to_bigint(), &i64::from(max_rows.max(1))]).await?;
     Ok((row.get::<_, i64>(0) as u32, row.get::<_, Option<i64>>(1).map(Point::from_bigint)))
