@@ -26,7 +26,10 @@ fn installed_files() -> String {
             let modified = found.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
             match path.to_str().and_then(|path| path[1..].split_once('/')).filter(|(_, name)| name.len() <= 1024) {
                 Some(_) if found.is_dir() => dirs.push(path),
-                Some((bucket, name)) => files.push(json!({"bucket": bucket, "name": name, "doc": {"size": found.len(), "mtime": modified.map(|since| since.as_secs())}})),
+                Some((bucket, name)) => files.push(json!({
+                    "bucket": bucket, "name": name,
+                    "doc": {"size": found.len(), "mtime": modified.map(|since| since.as_secs())}
+                })),
                 None => {}
             }
         }

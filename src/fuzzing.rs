@@ -124,7 +124,12 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(20_000))]
         #[test]
-        fn damaged_input_never_panics(mut input in prop::sample::select(samples()), edits in prop::collection::vec((any::<prop::sample::Index>(), 0..3usize, prop::collection::vec(any::<u8>(), 0..3)), 1..4)) {
+        fn damaged_input_never_panics(
+            mut input in prop::sample::select(samples()),
+            edits in prop::collection::vec(
+                (any::<prop::sample::Index>(), 0..3usize, prop::collection::vec(any::<u8>(), 0..3)), 1..4
+            )
+        ) {
             for (at, cut, put) in edits {
                 let at = 1 + at.index(input.len());
                 input.splice(at..input.len().min(at + cut), put);

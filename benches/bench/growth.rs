@@ -46,8 +46,15 @@ pub fn plan_and_barrier() {
     let (cluster, runtime) = (Cluster::control_only(), tokio::runtime::Runtime::new().unwrap());
     let servers: Vec<_> = (10_000..11_100).map(|port| TcpListener::bind(cluster.address(port)).unwrap()).collect();
     let topology = |pnodes: usize, vnodes: u32| {
-        let pnode = |(number, server): (usize, &TcpListener)| json!({"name": format!("p{number}"), "url": format!("http://{}", server.local_addr().unwrap())});
-        json!({"backend": "http", "vnodes": vnodes, "pnodes": servers[..pnodes].iter().enumerate().map(pnode).collect::<Vec<_>>()})
+        let pnode = |(number, server): (usize, &TcpListener)| {
+            json!({
+                "name": format!("p{number}"), "url": format!("http://{}", server.local_addr().unwrap())
+            })
+        };
+        json!({
+            "backend": "http", "vnodes": vnodes,
+            "pnodes": servers[..pnodes].iter().enumerate().map(pnode).collect::<Vec<_>>()
+        })
     };
     for (ring, vnodes) in [("large", 1_000_000), ("small", 100_000), ("default", 16)] {
         cluster.wait(

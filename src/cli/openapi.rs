@@ -21,7 +21,10 @@ pub(super) fn document() -> Value {
     document["components"]["securitySchemes"] = json!({"token": {"type": "http", "scheme": "bearer"}});
     document["security"] = json!([{}, {"token": []}]);
 
-    let failure = json!({"description": "The cause and the remedy", "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}});
+    let failure = json!({
+        "description": "The cause and the remedy",
+        "content": {"application/json": {"schema": {"$ref": "#/components/schemas/Error"}}}
+    });
     if let Some(paths) = document["paths"].as_object_mut() {
         paths.extend(data_routes.as_object().cloned().unwrap_or_default());
         for (method, route) in paths.values_mut().filter_map(Value::as_object_mut).flatten() {

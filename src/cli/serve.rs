@@ -123,7 +123,10 @@ pub(super) struct ControlArguments {
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = moment)]
     min_managers_wait: Duration,
     /// How long to keep events, old ring versions and finished operations
-    #[arg(long, value_name = "TIME", default_value = "30d", value_parser = |text: &str| protocol::topology::Span::try_from(text.to_owned()).map(|span| span.0))]
+    #[arg(
+        long, value_name = "TIME", default_value = "30d",
+        value_parser = |text: &str| protocol::topology::Span::try_from(text.to_owned()).map(|span| span.0)
+    )]
     retention: Duration,
     /// Where exports are written and imports read. Every manager needs the same files there
     #[arg(long, value_name = "DIR")]

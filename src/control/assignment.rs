@@ -39,7 +39,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn the_spread_is_even_and_changes_the_fewest_owners(owners in prop::collection::vec(prop::option::of("[a-e]"), 0..40), live in 1..5usize) {
+        fn the_spread_is_even_and_changes_the_fewest_owners(
+            owners in prop::collection::vec(prop::option::of("[a-e]"), 0..40), live in 1..5usize
+        ) {
             let managers = &["a", "b", "c", "d"][..live];
             let mut operations = (0..).map(OperationId).zip(owners).collect_vec();
             let counts = |operations: &[(_, Option<String>)]| managers.iter().map(|id| operations.iter().filter(|(_, owner)| owner.as_deref() == Some(id)).count()).sorted().collect_vec();

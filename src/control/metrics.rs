@@ -15,17 +15,31 @@ use crate::{
 };
 
 declare! {
-    MOVE_PHASES: IntCounterVec = counter("ringway_control_move_phases_total", "Moves that this manager has taken into each phase.", &["phase"]);
-    READ_ONLY_SECONDS: HistogramVec = histogram("ringway_control_cutover_duration_seconds", "Time for which a wave's vnodes were read-only.", &[], SECONDS);
-    UNWELL: GaugeVec = gauge("ringway_control_pnode_unwell", "1 for a pnode that the primary found down, restored or at odds with the ring.", &["ring", "pnode"]);
+    MOVE_PHASES: IntCounterVec = counter(
+        "ringway_control_move_phases_total", "Moves that this manager has taken into each phase.", &["phase"]
+    );
+    READ_ONLY_SECONDS: HistogramVec = histogram(
+        "ringway_control_cutover_duration_seconds", "Time for which a wave's vnodes were read-only.", &[], SECONDS
+    );
+    UNWELL: GaugeVec = gauge(
+        "ringway_control_pnode_unwell", "1 for a pnode that the primary found down, restored or at odds with the ring.",
+        &["ring", "pnode"]
+    );
     PRIMARY: GaugeVec = gauge("ringway_control_primary", "1 if this manager is its group's primary.", &["group"]);
     ASSIGNED: GaugeVec = gauge("ringway_control_assigned_operations", "Operations given to this manager.", &[]);
     RING_VERSION: GaugeVec = gauge("ringway_control_ring_version", "The ring's latest version.", &["ring"]);
-    HALTED: GaugeVec = gauge("ringway_control_ring_halted", "1 if the ring may not change until it is recovered.", &["ring"]);
+    HALTED: GaugeVec = gauge(
+        "ringway_control_ring_halted", "1 if the ring may not change until it is recovered.", &["ring"]
+    );
     OPERATIONS: GaugeVec = gauge("ringway_control_operations", "Operations that are not finished.", &["ring", "state"]);
     MOVES: GaugeVec = gauge("ringway_control_moves", "Moves under way.", &["ring", "phase"]);
-    OLDEST_READ_ONLY: GaugeVec = gauge("ringway_control_oldest_read_only_seconds", "Time for which a move has kept a vnode read-only.", &["ring"]);
-    STALLED: GaugeVec = gauge("ringway_control_last_progress_age_seconds", "The longest that a running operation has gone without progress.", &["ring"]);
+    OLDEST_READ_ONLY: GaugeVec = gauge(
+        "ringway_control_oldest_read_only_seconds", "Time for which a move has kept a vnode read-only.", &["ring"]
+    );
+    STALLED: GaugeVec = gauge(
+        "ringway_control_last_progress_age_seconds", "The longest that a running operation has gone without progress.",
+        &["ring"]
+    );
 }
 
 pub(super) async fn update(control: &Control) -> Result<(), ApiError> {

@@ -362,7 +362,9 @@ mod tests {
         #![proptest_config(ProptestConfig::with_cases(48))]
 
         #[test]
-        fn deltas_rebuild_what_a_plain_map_holds(count in 1..4000u32, steps in prop::collection::vec((any::<u64>(), 0..3u8, 1..1500usize), 1..12)) {
+        fn deltas_rebuild_what_a_plain_map_holds(
+            count in 1..4000u32, steps in prop::collection::vec((any::<u64>(), 0..3u8, 1..1500usize), 1..12)
+        ) {
             let first = fixtures::ring(count, &[1.0, 1.0]);
             let mut model: BTreeMap<_, _> = first.entries().map(|entry| (entry.start, *entry)).collect();
             let (mut ring, mut log) = (first.clone(), first.encode());

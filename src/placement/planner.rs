@@ -244,7 +244,9 @@ mod tests {
         }
 
         #[test]
-        fn uneven_vnodes_balance_by_width_and_settle(cuts in prop::collection::btree_set(1..u64::MAX, 0..80), old in weights(), new in weights()) {
+        fn uneven_vnodes_balance_by_width_and_settle(
+            cuts in prop::collection::btree_set(1..u64::MAX, 0..80), old in weights(), new in weights()
+        ) {
             let ring = fixtures::ring(16, &old);
             let upserts = cuts.iter().zip(16..).map(|(cut, id)| Entry::new(Point(*cut), VnodeId(id), ring.locate_point(Point(*cut)).entry.slot)).collect();
             let ring = settled(&reweighted(&edited(&ring, Edit { upserts, ..Edit::default() }), &new));

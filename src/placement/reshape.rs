@@ -137,7 +137,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn any_count_is_reached_with_even_widths_and_fresh_ids(first in 1..200u32, counts in prop::collection::vec(1..600usize, 1..4)) {
+        fn any_count_is_reached_with_even_widths_and_fresh_ids(
+            first in 1..200u32, counts in prop::collection::vec(1..600usize, 1..4)
+        ) {
             let (mut ring, mut first_free) = (fixtures::ring(first, &[1.0, 2.0, 1.0]), first);
             for count in counts {
                 let next = resized(&ring, count, VnodeId(first_free)).0;

@@ -17,7 +17,9 @@ use tokio_postgres::config::TargetSessionAttrs;
 use crate::transport::metrics::{declare, gauge};
 
 declare! {
-    POOL: GaugeVec = gauge("ringway_database_connections", "Connections to PostgreSQL, and requests waiting for one.", &["state"]);
+    POOL: GaugeVec = gauge(
+        "ringway_database_connections", "Connections to PostgreSQL, and requests waiting for one.", &["state"]
+    );
 }
 
 #[derive(Clone)]

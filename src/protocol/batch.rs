@@ -72,7 +72,10 @@ pub(crate) enum Refusal {
     #[error("{0}")]
     Unavailable(String),
 }
-wire_enum!(Refusal { 0 => Moving, 1 => NotOwner, 2 => ReadOnly(version), 3 => Disabled(version), 4 => Quarantined, 5 => Overloaded, 6 => Unavailable(why) });
+wire_enum!(Refusal {
+    0 => Moving, 1 => NotOwner, 2 => ReadOnly(version), 3 => Disabled(version), 4 => Quarantined, 5 => Overloaded,
+    6 => Unavailable(why)
+});
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Outcome {
@@ -116,7 +119,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_batch_survives_the_wire_and_a_cut_one_is_refused(name in "[^\0]{0,40}", doc: Option<Vec<u8>>, cut: prop::sample::Index) {
+        fn a_batch_survives_the_wire_and_a_cut_one_is_refused(
+            name in "[^\0]{0,40}", doc: Option<Vec<u8>>, cut: prop::sample::Index
+        ) {
             let key = Key::new("a", "b", &name).unwrap();
             let write = Write { key, doc: doc.map(Bytes::from), etag: "e".into(), modified: None, conditions: Conditions::default(), trace: name };
             let batch = Batch { to: Addressee::default(), under: Some(RingVersion(3)), items: vec![write.clone(), write] };

@@ -70,7 +70,10 @@ async fn status(proxy: Shared, Query(wait): Query<StatusWait>) -> Json<ProxyStat
 }
 
 /// Polls control now, and answers as `/status` does.
-#[utoipa::path(post, path = "/refresh", tag = "proxy", responses((status = 200, description = "The proxy's status", body = ProxyStatus)))]
+#[utoipa::path(
+    post, path = "/refresh", tag = "proxy",
+    responses((status = 200, description = "The proxy's status", body = ProxyStatus))
+)]
 async fn refresh(proxy: Shared) -> Result<Json<ProxyStatus>, ApiError> {
     proxy
         .feed

@@ -8,11 +8,18 @@ use prometheus::{Histogram, IntCounter};
 use crate::transport::metrics::{SECONDS, counter, declare, gauge, histogram};
 
 declare! {
-    REQUESTS: IntCounterVec = counter("ringway_proxy_requests_total", "Data requests. Those for no one pnode, such as listings, have an empty pnode.", &["pnode", "status"]);
-    DURATION: HistogramVec = histogram("ringway_proxy_request_duration_seconds", "Time until the answer's head, waiting included.", &["pnode"], SECONDS);
+    REQUESTS: IntCounterVec = counter(
+        "ringway_proxy_requests_total", "Data requests. Those for no one pnode, such as listings, have an empty pnode.",
+        &["pnode", "status"]
+    );
+    DURATION: HistogramVec = histogram(
+        "ringway_proxy_request_duration_seconds", "Time until the answer's head, waiting included.", &["pnode"], SECONDS
+    );
     HELD: GaugeVec = gauge("ringway_proxy_held_requests", "Requests that are waiting to be sent again.", &["kind"]);
     RING_VERSION: GaugeVec = gauge("ringway_proxy_ring_version", "The version that requests are routed by.", &["ring"]);
-    POLL_AGE: GaugeVec = gauge("ringway_proxy_last_poll_age_seconds", "Time since control last answered, or since the start.", &["ring"]);
+    POLL_AGE: GaugeVec = gauge(
+        "ringway_proxy_last_poll_age_seconds", "Time since control last answered, or since the start.", &["ring"]
+    );
 }
 
 pub(super) struct Meters {

@@ -35,16 +35,30 @@ fn document_routes(what: &str, place: &[Value]) -> Value {
         "Ringway-Vnode": header("The key's vnode"),
         "Ringway-Pnode": header("The vnode's owner"),
     });
-    let route = |verb: &str, responses: Value| json!({"tags": ["proxy"], "operationId": format!("{verb}_{what}"), "parameters": ([place, &conditions].concat()), "responses": responses});
+    let route = |verb: &str, responses: Value| {
+        json!({
+            "tags": ["proxy"], "operationId": format!("{verb}_{what}"), "parameters": ([place, &conditions].concat()),
+            "responses": responses
+        })
+    };
     let unchanged = json!({"description": "If-None-Match lists its ETag"});
     let mut put = route(
         "put",
-        json!({"200": {"description": "Replaced", "headers": headers}, "201": {"description": "Created", "headers": headers}}),
+        json!({
+            "200": {"description": "Replaced", "headers": headers},
+            "201": {"description": "Created", "headers": headers}
+        }),
     );
     put["requestBody"] = json!({"required": true, "content": document});
     json!({
         "put": put,
-        "get": route("get", json!({"200": {"description": "The bytes as they were sent", "headers": headers, "content": document}, "304": unchanged})),
+        "get": route(
+            "get",
+            json!({
+                "200": {"description": "The bytes as they were sent", "headers": headers, "content": document},
+                "304": unchanged
+            })
+        ),
         "head": route("head", json!({"200": {"description": "It exists", "headers": headers}, "304": unchanged})),
         "delete": route("delete", json!({"204": {"description": "Deleted"}})),
     })
@@ -60,8 +74,13 @@ fn listing_route(id: &str, schema: &str, parameters: &[Value]) -> Value {
             json!({"type": "integer", "minimum": 1}),
         ),
     ];
-    let page = json!({"description": "One page, in byte order", "content": {"application/json": {"schema": {"$ref": format!("#/components/schemas/{schema}")}}}});
-    json!({"get": {"tags": ["proxy"], "operationId": id, "parameters": ([parameters, &paging].concat()), "responses": {"200": page}}})
+    let page = json!({
+        "description": "One page, in byte order",
+        "content": {"application/json": {"schema": {"$ref": format!("#/components/schemas/{schema}")}}}
+    });
+    json!({"get": {
+        "tags": ["proxy"], "operationId": id, "parameters": ([parameters, &paging].concat()), "responses": {"200": page}
+    }})
 }
 
 pub(super) fn data_routes() -> (openapi::OpenApi, Value) {

@@ -94,7 +94,10 @@ pub(super) async fn answer(client: Arc<Client>, mut request: Request<Incoming>) 
     if let Some((method, path)) = logged.as_deref() {
         let (pnode, request_id) =
             (upstream.map(|upstream| upstream.pnode.name()), id.as_ref().and_then(|id| id.to_str().ok()));
-        tracing::info!(target: "access", client = client.address, %method, ?path, status = response.status().as_u16(), ms = took.as_secs_f64() * 1e3, pnode, request_id);
+        tracing::info!(
+            target: "access", client = client.address, %method, ?path, status = response.status().as_u16(),
+            ms = took.as_secs_f64() * 1e3, pnode, request_id
+        );
     }
     if let Some(placed) = context.placed {
         placed.label(response.headers_mut());

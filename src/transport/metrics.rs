@@ -36,7 +36,9 @@ pub(crate) const NO_LABELS: &[&str] = &[];
 
 declare! {
     BUILD: GaugeVec = gauge("ringway_build_info", "The role and release of this process.", &["role", "version"]);
-    API_REQUESTS: IntCounterVec = counter("ringway_api_requests_total", "Requests outside the data path.", &["route", "status"]);
+    API_REQUESTS: IntCounterVec = counter(
+        "ringway_api_requests_total", "Requests outside the data path.", &["route", "status"]
+    );
 }
 
 pub(crate) fn render(role: &str) -> ([(http::HeaderName, &'static str); 1], String) {

@@ -38,7 +38,9 @@ impl Browser {
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*",
         ]);
         flags.extend(nix::unistd::Uid::effective().is_root().then_some("--no-sandbox"));
-        let wanted = json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": flags}, "goog:loggingPrefs": {"browser": "SEVERE"}}}});
+        let wanted = json!({"capabilities": {"alwaysMatch": {
+            "goog:chromeOptions": {"args": flags}, "goog:loggingPrefs": {"browser": "SEVERE"}
+        }}});
         let id = driver.http.post("/session", wanted).is(200).json()["value"]["sessionId"].clone();
         let browser =
             Self { session: Http::new(&format!("{}/session/{}", driver.url(), id.as_str().unwrap())), _driver: driver };

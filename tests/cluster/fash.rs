@@ -55,7 +55,10 @@ fn assert_routed(reply: Reply, case: &Value) {
 fn a_small_ring_keeps_its_numbers_owners_and_read_only_marks() {
     let mut cluster = Cluster::control_only();
     let algorithm = json!({"NAME": "md5", "MAX": "F".repeat(32), "VNODE_HASH_INTERVAL": "5".repeat(32)});
-    let ring = json!({"vnodes": 3, "pnodeToVnodeMap": {"tcp://one:2020": {"0": "ro", "2": 1}, "two": {"1": 1}, "idle one": {}}, "algorithm": algorithm, "version": "2.1.0"});
+    let ring = json!({
+        "vnodes": 3, "pnodeToVnodeMap": {"tcp://one:2020": {"0": "ro", "2": 1}, "two": {"1": 1}, "idle one": {}},
+        "algorithm": algorithm, "version": "2.1.0"
+    });
     let file = cluster.file("ring.json", ring.to_string());
     let (proxy, _servers) = import(&mut cluster, "default", &file, &["--key", "header:key"]);
     // The MD5 digests of these start with 0c, 92 and e1.

@@ -250,7 +250,13 @@ impl Cluster {
 
     pub fn topology_with(&self, weights: &[f64], mut settings: Value) -> Value {
         let listed = weights.iter().enumerate().filter(|(_, weight)| **weight >= 0.0);
-        settings["pnodes"] = listed.map(|(number, weight)| json!({"name": Self::shard_name(number), "url": self.shards[number].url(), "weight": weight})).collect();
+        settings["pnodes"] = listed
+            .map(|(number, weight)| {
+                json!({
+                    "name": Self::shard_name(number), "url": self.shards[number].url(), "weight": weight
+                })
+            })
+            .collect();
         settings
     }
 

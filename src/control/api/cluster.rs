@@ -24,32 +24,45 @@ use crate::{
 };
 
 /// Says which process this is. Every role has it, and a proxy's is a `ProxyStatus`.
-#[utoipa::path(get, path = "/status", tag = "every process", responses((status = 200, description = "The process", body = Status)))]
+#[utoipa::path(
+    get, path = "/status", tag = "every process", responses((status = 200, description = "The process", body = Status))
+)]
 pub(super) async fn status(control: Shared) -> Json<Status> {
     Json(Status::of("control", &control.me.id))
 }
 
 /// 200 while the process can do its job, and 503 otherwise. It needs no token.
-#[utoipa::path(get, path = "/ready", tag = "every process", responses((status = 200, description = "Ready", body = Ready)))]
+#[utoipa::path(
+    get, path = "/ready", tag = "every process", responses((status = 200, description = "Ready", body = Ready))
+)]
 pub(super) async fn ready(control: Shared) -> Reply<Ready> {
     control.health.lock().clone().map(|()| web::ready())
 }
 
 /// Prometheus metrics.
-#[utoipa::path(get, path = "/metrics", tag = "every process", responses((status = 200, description = "The text format", body = String, content_type = "text/plain")))]
+#[utoipa::path(
+    get, path = "/metrics", tag = "every process",
+    responses((status = 200, description = "The text format", body = String, content_type = "text/plain"))
+)]
 pub(super) async fn scrape(control: Shared) -> impl IntoResponse {
     _ = timeout(Duration::from_secs(2), metrics::update(&control)).await;
     crate::transport::metrics::render("control")
 }
 
 /// Checks every ring, pnode, proxy, manager and operation now.
-#[utoipa::path(get, path = "/v1/health", tag = "control", responses((status = 200, description = "All of it, trouble first", body = Health)))]
+#[utoipa::path(
+    get, path = "/v1/health", tag = "control",
+    responses((status = 200, description = "All of it, trouble first", body = Health))
+)]
 pub(super) async fn health(control: Shared) -> Reply<Health> {
     crate::control::health::health(&control).await.map(Json)
 }
 
 /// Lists the live managers.
-#[utoipa::path(get, path = "/v1/managers", tag = "control", responses((status = 200, description = "The managers", body = ManagerList)))]
+#[utoipa::path(
+    get, path = "/v1/managers", tag = "control",
+    responses((status = 200, description = "The managers", body = ManagerList))
+)]
 pub(super) async fn managers(control: Shared) -> Reply<ManagerList> {
     Ok(Json(ManagerList { managers: sessions::managers(&control.database.connect().await?).await? }))
 }
@@ -68,7 +81,10 @@ pub(super) struct EventQuery {
 }
 
 /// Pages through the events, in one order with no gaps. 410 if `after` is no longer kept.
-#[utoipa::path(get, path = "/v1/events", tag = "control", params(EventQuery), responses((status = 200, description = "The events", body = EventList)))]
+#[utoipa::path(
+    get, path = "/v1/events", tag = "control", params(EventQuery),
+    responses((status = 200, description = "The events", body = EventList))
+)]
 pub(super) async fn events(control: Shared, Query(query): Query<EventQuery>) -> Reply<EventList> {
     let (limit, mut news) = (page_size(query.limit, 1000, 10_000)?, control.news.subscribe());
     let deadline = Instant::now() + Duration::from_secs(query.wait.unwrap_or(0).min(60).into());
@@ -86,7 +102,10 @@ pub(super) async fn events(control: Shared, Query(query): Query<EventQuery>) -> 
 }
 
 /// Lists a ring's proxies.
-#[utoipa::path(get, path = "/v1/rings/{ring}/proxies", tag = "control", params(("ring" = String, Path)), responses((status = 200, description = "The proxies", body = ProxyList)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/proxies", tag = "control", params(("ring" = String, Path)),
+    responses((status = 200, description = "The proxies", body = ProxyList))
+)]
 pub(super) async fn proxies(control: Shared, Path(ring): Path<String>) -> Reply<ProxyList> {
     let (head, _) = control.ring(&ring).await?;
     Ok(Json(ProxyList {
@@ -95,8 +114,11 @@ pub(super) async fn proxies(control: Shared, Path(ring): Path<String>) -> Reply<
 }
 
 /// Evicts a proxy. On an `http` ring this is your word that it is stopped and that its cache is gone.
-#[utoipa::path(delete, path = "/v1/rings/{ring}/proxies/{id}", tag = "control", params(("ring" = String, Path), ("id" = String, Path)),
-    responses((status = 200, description = "The proxies that are left", body = ProxyList)))]
+#[utoipa::path(
+    delete, path = "/v1/rings/{ring}/proxies/{id}", tag = "control",
+    params(("ring" = String, Path), ("id" = String, Path)),
+    responses((status = 200, description = "The proxies that are left", body = ProxyList))
+)]
 pub(super) async fn evict(control: Shared, Path((ring, id)): Path<(String, String)>) -> Reply<ProxyList> {
     let (head, _) = control.ring(&ring).await?;
     let db = control.database.connect().await?;

@@ -33,8 +33,10 @@ pub(super) async fn document(
 }
 
 /// Starts an operation. 409 if a vnode's state forbids it.
-#[utoipa::path(post, path = "/v1/rings/{ring}/operations", tag = "control", params(("ring" = String, Path), Asking), request_body = OperationRequest,
-    responses((status = 202, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    post, path = "/v1/rings/{ring}/operations", tag = "control", params(("ring" = String, Path), Asking),
+    request_body = OperationRequest, responses((status = 202, description = "The operation", body = Operation))
+)]
 pub(super) async fn start_operation(
     control: Shared,
     Path(name): Path<String>,
@@ -56,7 +58,10 @@ pub(super) struct Filter {
 }
 
 /// Lists operations.
-#[utoipa::path(get, path = "/v1/operations", tag = "control", params(Filter), responses((status = 200, description = "The operations", body = OperationList)))]
+#[utoipa::path(
+    get, path = "/v1/operations", tag = "control", params(Filter),
+    responses((status = 200, description = "The operations", body = OperationList))
+)]
 pub(super) async fn list_operations(control: Shared, Query(filter): Query<Filter>) -> Reply<OperationList> {
     let limit = page_size(filter.limit, 1000, 10_000)?;
     let records = operations::list(
@@ -79,7 +84,10 @@ pub(super) struct MovesPage {
 }
 
 /// Shows an operation, with a page of its moves.
-#[utoipa::path(get, path = "/v1/operations/{id}", tag = "control", params(("id" = i64, Path), MovesPage), responses((status = 200, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    get, path = "/v1/operations/{id}", tag = "control", params(("id" = i64, Path), MovesPage),
+    responses((status = 200, description = "The operation", body = Operation))
+)]
 pub(super) async fn show_operation(
     control: Shared,
     Path(id): Path<OperationId>,
@@ -97,25 +105,37 @@ async fn instruct(control: &Control, id: OperationId, instruction: Instruction) 
 }
 
 /// Retunes an operation.
-#[utoipa::path(patch, path = "/v1/operations/{id}", tag = "control", params(("id" = i64, Path)), request_body = Retune, responses((status = 200, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    patch, path = "/v1/operations/{id}", tag = "control", params(("id" = i64, Path)), request_body = Retune,
+    responses((status = 200, description = "The operation", body = Operation))
+)]
 pub(super) async fn tune(control: Shared, Path(id): Path<OperationId>, Json(change): Json<Retune>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Tune(change)).await
 }
 
 /// Pauses an operation. It is `paused` once no vnode is read-only.
-#[utoipa::path(post, path = "/v1/operations/{id}/pause", tag = "control", params(("id" = i64, Path)), responses((status = 200, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    post, path = "/v1/operations/{id}/pause", tag = "control", params(("id" = i64, Path)),
+    responses((status = 200, description = "The operation", body = Operation))
+)]
 pub(super) async fn pause(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Pause).await
 }
 
 /// Resumes a paused or held operation, and clears its `pause_at`.
-#[utoipa::path(post, path = "/v1/operations/{id}/resume", tag = "control", params(("id" = i64, Path)), responses((status = 200, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    post, path = "/v1/operations/{id}/resume", tag = "control", params(("id" = i64, Path)),
+    responses((status = 200, description = "The operation", body = Operation))
+)]
 pub(super) async fn resume(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Resume).await
 }
 
 /// Undoes the moves that are not yet committed, and finishes the rest.
-#[utoipa::path(post, path = "/v1/operations/{id}/cancel", tag = "control", params(("id" = i64, Path)), responses((status = 200, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    post, path = "/v1/operations/{id}/cancel", tag = "control", params(("id" = i64, Path)),
+    responses((status = 200, description = "The operation", body = Operation))
+)]
 pub(super) async fn cancel(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Cancel).await
 }

@@ -28,9 +28,13 @@ use crate::{
 const LONGEST_WAIT_MS: u32 = 5000;
 
 /// Long-polls for changes to a ring. Proxies and the Rust client use this.
-#[utoipa::path(post, path = "/v1/rings/{ring}/poll", tag = "control", params(("ring" = String, Path)), request_body = Poll, responses(
-    (status = 200, description = "Deltas in ringway's binary format", content_type = "application/octet-stream"),
-    (status = 204, description = "Nothing has changed")))]
+#[utoipa::path(
+    post, path = "/v1/rings/{ring}/poll", tag = "control", params(("ring" = String, Path)), request_body = Poll,
+    responses(
+        (status = 200, description = "Deltas in ringway's binary format", content_type = "application/octet-stream"),
+        (status = 204, description = "Nothing has changed")
+    )
+)]
 pub(super) async fn poll(
     control: Shared,
     Path(name): Path<String>,

@@ -35,7 +35,10 @@ pub(super) struct Page {
 }
 
 /// Pages through the overwritten and deleted documents. Each is listed until it is acknowledged.
-#[utoipa::path(get, path = "/v1/rings/{ring}/replaced", tag = "control", params(("ring" = String, Path), Page), responses((status = 200, description = "One page", body = ReplacedPage)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/replaced", tag = "control", params(("ring" = String, Path), Page),
+    responses((status = 200, description = "One page", body = ReplacedPage))
+)]
 pub(super) async fn list_replaced(
     control: Shared,
     Path(name): Path<String>,
@@ -80,8 +83,10 @@ pub(super) async fn list_replaced(
 }
 
 /// Removes entries from the queue. An id that is not there is ignored.
-#[utoipa::path(post, path = "/v1/rings/{ring}/replaced/ack", tag = "control", params(("ring" = String, Path)), request_body = Acknowledge,
-    responses((status = 200, description = "How many were removed", body = Acknowledged)))]
+#[utoipa::path(
+    post, path = "/v1/rings/{ring}/replaced/ack", tag = "control", params(("ring" = String, Path)),
+    request_body = Acknowledge, responses((status = 200, description = "How many were removed", body = Acknowledged))
+)]
 pub(super) async fn acknowledge(
     control: Shared,
     Path(name): Path<String>,

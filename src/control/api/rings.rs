@@ -22,7 +22,9 @@ use crate::{
 };
 
 /// Lists the rings, without their vnodes.
-#[utoipa::path(get, path = "/v1/rings", tag = "control", responses((status = 200, description = "The rings", body = RingList)))]
+#[utoipa::path(
+    get, path = "/v1/rings", tag = "control", responses((status = 200, description = "The rings", body = RingList))
+)]
 pub(super) async fn list_rings(control: Shared) -> Reply<RingList> {
     let (db, mut list) = (control.database.connect().await?, RingList { rings: vec![] });
     for head in rings::heads(&db).await? {
@@ -47,8 +49,13 @@ pub(super) struct Which {
 }
 
 /// Shows a ring. Its ETag is its version.
-#[utoipa::path(get, path = "/v1/rings/{ring}", tag = "control", params(("ring" = String, Path), Which),
-    responses((status = 200, description = "The ring", body = RingDocument), (status = 304, description = "If-None-Match lists its version")))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}", tag = "control", params(("ring" = String, Path), Which),
+    responses(
+        (status = 200, description = "The ring", body = RingDocument),
+        (status = 304, description = "If-None-Match lists its version")
+    )
+)]
 pub(super) async fn show_ring(
     control: Shared,
     Path(name): Path<String>,
@@ -77,7 +84,10 @@ pub(super) struct Wanted {
 }
 
 /// Says where a key lives.
-#[utoipa::path(get, path = "/v1/rings/{ring}/lookup", tag = "control", params(("ring" = String, Path), Wanted), responses((status = 200, description = "Its place", body = Lookup)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/lookup", tag = "control", params(("ring" = String, Path), Wanted),
+    responses((status = 200, description = "Its place", body = Lookup))
+)]
 pub(super) async fn lookup(control: Shared, Path(name): Path<String>, Query(wanted): Query<Wanted>) -> Reply<Lookup> {
     let (_, ring) = control.ring(&name).await?;
     match wanted {
@@ -99,7 +109,10 @@ pub(super) struct HistoryQuery {
 }
 
 /// Lists a ring's versions, with who caused each and why.
-#[utoipa::path(get, path = "/v1/rings/{ring}/history", tag = "control", params(("ring" = String, Path), HistoryQuery), responses((status = 200, description = "The versions", body = History)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/history", tag = "control", params(("ring" = String, Path), HistoryQuery),
+    responses((status = 200, description = "The versions", body = History))
+)]
 pub(super) async fn history(
     control: Shared,
     Path(name): Path<String>,
@@ -151,7 +164,10 @@ fn compare(old: &Ring, new: &Ring) -> Diff {
 }
 
 /// Shows what differs between two versions.
-#[utoipa::path(get, path = "/v1/rings/{ring}/diff", tag = "control", params(("ring" = String, Path), Between), responses((status = 200, description = "The differences", body = Diff)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/diff", tag = "control", params(("ring" = String, Path), Between),
+    responses((status = 200, description = "The differences", body = Diff))
+)]
 pub(super) async fn diff(control: Shared, Path(name): Path<String>, Query(between): Query<Between>) -> Reply<Diff> {
     let (old, new) =
         (at_version(&control, &name, Some(between.from)).await?, at_version(&control, &name, between.to).await?);
@@ -169,7 +185,10 @@ pub(super) struct SizeQuery {
 }
 
 /// Estimates rows, bytes and request rates for each pnode and vnode.
-#[utoipa::path(get, path = "/v1/rings/{ring}/sizes", tag = "control", params(("ring" = String, Path), SizeQuery), responses((status = 200, description = "The estimates", body = Sizes)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/sizes", tag = "control", params(("ring" = String, Path), SizeQuery),
+    responses((status = 200, description = "The estimates", body = Sizes))
+)]
 pub(super) async fn sizes(control: Shared, Path(name): Path<String>, Query(query): Query<SizeQuery>) -> Reply<Sizes> {
     let (_, ring) = control.ring(&name).await?;
     crate::control::sizes::sizes(&control, &ring, query.sort.unwrap_or_default(), query.limit.unwrap_or(1024) as usize)
@@ -178,7 +197,10 @@ pub(super) async fn sizes(control: Shared, Path(name): Path<String>, Query(query
 }
 
 /// Gives the ring as fash would save it.
-#[utoipa::path(get, path = "/v1/rings/{ring}/fash", tag = "control", params(("ring" = String, Path)), responses((status = 200, description = "A fash ring", body = Object)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/fash", tag = "control", params(("ring" = String, Path)),
+    responses((status = 200, description = "A fash ring", body = Object))
+)]
 pub(super) async fn export_fash(control: Shared, Path(name): Path<String>) -> Reply<serde_json::Value> {
     let (_, ring) = control.ring(&name).await?;
     let row = rings::find(&control.database.connect().await?, &name).await?.ok_or_else(|| rings::not_found(&name))?;

@@ -32,7 +32,10 @@ fn read(Raw(body): Raw) -> Result<Topology, ApiError> {
 }
 
 /// Shows the ring's intent, in a form that PUT takes back.
-#[utoipa::path(get, path = "/v1/rings/{ring}/topology", tag = "control", params(("ring" = String, Path)), responses((status = 200, description = "The topology", body = Topology)))]
+#[utoipa::path(
+    get, path = "/v1/rings/{ring}/topology", tag = "control", params(("ring" = String, Path)),
+    responses((status = 200, description = "The topology", body = Topology))
+)]
 pub(super) async fn get_topology(control: Shared, Path(name): Path<String>) -> Result<impl IntoResponse, ApiError> {
     let present = Present::read(&control, &name).await?.ok_or_else(|| rings::not_found(&name))?;
     Ok(([(header::ETAG, quoted(&present.ring.version().to_string()))], Json(present.intent)))
@@ -40,9 +43,21 @@ pub(super) async fn get_topology(control: Shared, Path(name): Path<String>) -> R
 
 /// Makes the ring, or changes it. 409 while another topology runs, 412 if `If-Match` is stale, and
 /// 422 if the document or the preflight fails.
-#[utoipa::path(put, path = "/v1/rings/{ring}/topology", tag = "control", request_body = Topology,
-    params(("ring" = String, Path), ("If-Match" = Option<String>, Header, nullable = false, description = "The ring version that was planned for, in quotes"), Asking),
-    responses((status = 202, description = "The operation that gets there", body = Operation), (status = 200, description = "Nothing to do", body = Unchanged)))]
+#[utoipa::path(
+    put, path = "/v1/rings/{ring}/topology", tag = "control", request_body = Topology,
+    params(
+        ("ring" = String, Path),
+        (
+            "If-Match" = Option<String>, Header, nullable = false,
+            description = "The ring version that was planned for, in quotes"
+        ),
+        Asking
+    ),
+    responses(
+        (status = 202, description = "The operation that gets there", body = Operation),
+        (status = 200, description = "Nothing to do", body = Unchanged)
+    )
+)]
 pub(super) async fn put_topology(
     control: Shared,
     Path(name): Path<String>,
@@ -65,15 +80,20 @@ pub(super) async fn put_topology(
 }
 
 /// Says what a topology would do, and changes nothing.
-#[utoipa::path(post, path = "/v1/rings/{ring}/plan", tag = "control", params(("ring" = String, Path)), request_body = Topology, responses((status = 200, description = "The plan", body = Plan)))]
+#[utoipa::path(
+    post, path = "/v1/rings/{ring}/plan", tag = "control", params(("ring" = String, Path)), request_body = Topology,
+    responses((status = 200, description = "The plan", body = Plan))
+)]
 pub(super) async fn plan(control: Shared, Path(name): Path<String>, headers: HeaderMap, body: Raw) -> Reply<Plan> {
     let may_probe = guard::authorize(&control.directory.credentials, &headers, Access::Full).is_ok();
     intent::plan(&control, &name, read(body)?, may_probe).await.map(Json)
 }
 
 /// Makes an `http` ring with a given owner for each vnode. `ringway ring import --fash` uses this.
-#[utoipa::path(post, path = "/v1/rings/{ring}/import", tag = "control", params(("ring" = String, Path), Asking), request_body = Layout,
-    responses((status = 202, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    post, path = "/v1/rings/{ring}/import", tag = "control", params(("ring" = String, Path), Asking),
+    request_body = Layout, responses((status = 202, description = "The operation", body = Operation))
+)]
 pub(super) async fn import_layout(
     control: Shared,
     Path(name): Path<String>,
@@ -90,8 +110,11 @@ pub(super) struct Address {
 }
 
 /// Changes one pnode's URLs at once, even those of one that is being removed.
-#[utoipa::path(put, path = "/v1/rings/{ring}/pnodes/{pnode}/url", tag = "control", params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = Address,
-    responses((status = 200, description = "The ring", body = RingSummary)))]
+#[utoipa::path(
+    put, path = "/v1/rings/{ring}/pnodes/{pnode}/url", tag = "control",
+    params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = Address,
+    responses((status = 200, description = "The ring", body = RingSummary))
+)]
 pub(super) async fn set_url(
     control: Shared,
     Path((name, pnode)): Path<(String, String)>,
@@ -111,8 +134,10 @@ pub(super) struct Rebuilding {
 }
 
 /// Rebuilds a ring after control's database was restored or lost.
-#[utoipa::path(post, path = "/v1/rings/{ring}/recover", tag = "control", params(("ring" = String, Path), Rebuilding), request_body = Topology,
-    responses((status = 202, description = "The operation", body = Operation)))]
+#[utoipa::path(
+    post, path = "/v1/rings/{ring}/recover", tag = "control", params(("ring" = String, Path), Rebuilding),
+    request_body = Topology, responses((status = 202, description = "The operation", body = Operation))
+)]
 pub(super) async fn recover_ring(
     control: Shared,
     Path(name): Path<String>,
@@ -128,8 +153,11 @@ pub(super) async fn recover_ring(
 }
 
 /// Reports what a restored or lost pnode costs, and with `accept_data_loss`, goes on without it.
-#[utoipa::path(post, path = "/v1/rings/{ring}/pnodes/{pnode}/recover", tag = "control", params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = RecoverPnode,
-    responses((status = 200, description = "The report, with the operation if one was started", body = Recovery)))]
+#[utoipa::path(
+    post, path = "/v1/rings/{ring}/pnodes/{pnode}/recover", tag = "control",
+    params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = RecoverPnode,
+    responses((status = 200, description = "The report, with the operation if one was started", body = Recovery))
+)]
 pub(super) async fn recover_pnode(
     control: Shared,
     Path((name, pnode)): Path<(String, String)>,

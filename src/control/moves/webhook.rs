@@ -55,7 +55,9 @@ pub(crate) fn contract() -> Value {
     let post = json!({
         "operationId": "move_data",
         "summary": "Does one piece of the work of moving a vnode",
-        "requestBody": {"required": true, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/WebhookCall"}}}},
+        "requestBody": {
+            "required": true, "content": {"application/json": {"schema": {"$ref": "#/components/schemas/WebhookCall"}}}
+        },
         "responses": {
             "200": {"description": "It is done. Any 2xx but 202 means the same"},
             "202": {"description": "It is under way. The same call is sent again, at least once a second, until it gets another answer"},
@@ -63,7 +65,10 @@ pub(crate) fn contract() -> Value {
             "default": {"description": "It failed, as does no answer in 30 s. After `copy` or `verify` the move rolls back. Any other call is sent again"},
         },
     });
-    json!({"openapi": "3.1.0", "info": {"title": "ringway webhook", "version": "1"}, "webhooks": {"move": {"post": post}}, "components": Schemas::openapi().components})
+    json!({
+        "openapi": "3.1.0", "info": {"title": "ringway webhook", "version": "1"}, "webhooks": {"move": {"post": post}},
+        "components": Schemas::openapi().components
+    })
 }
 
 fn describe(ring: &Ring, name: &str) -> WebhookPnode {

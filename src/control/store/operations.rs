@@ -160,7 +160,10 @@ pub(in crate::control) async fn insert(transaction: &Connection, new: New<'_>) -
 /// Adds an event that says how the operation stands now.
 pub(in crate::control) async fn announce(transaction: &Connection, id: OperationId, kind: &str) -> Stored<()> {
     let shown = get(transaction, id).await?.shown;
-    let details = json!({"operation": id, "ring": shown.ring, "operation_kind": shown.kind, "state": shown.state, "message": shown.detail, "requested_by": shown.requested_by, "reason": shown.reason});
+    let details = json!({
+        "operation": id, "ring": shown.ring, "operation_kind": shown.kind, "state": shown.state,
+        "message": shown.detail, "requested_by": shown.requested_by, "reason": shown.reason
+    });
     events::append(transaction, kind, details).await
 }
 

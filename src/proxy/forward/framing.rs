@@ -72,7 +72,9 @@ mod tests {
 
     proptest! {
         #[test]
-        fn chunks_decode_however_they_are_cut(chunks in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..40), 0..6), piece in 1..30usize) {
+        fn chunks_decode_however_they_are_cut(
+            chunks in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..40), 0..6), piece in 1..30usize
+        ) {
             let encoded = chunks.iter().flat_map(|chunk| [format!("{:X};x=1\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
             let wire: Vec<u8> = encoded.chain(*b"0\r\ntrailer: 1\r\n\r\nNEXT").collect();
             let (mut framing, mut input, mut body) = (Framing::ChunkSize, BytesMut::new(), vec![]);
