@@ -16,7 +16,7 @@ test: test-packages
 	cargo test --locked
 
 test-packages:
-	@$(NEED) postgresql curl nginx-light haproxy pgbouncer prometheus chromium-driver
+	@$(NEED) postgresql curl openssl nginx-light haproxy pgbouncer prometheus chromium-driver
 
 demo:
 	@$(NEED) postgresql

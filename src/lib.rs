@@ -7,7 +7,7 @@
 //! With `default-features = false` it builds without the servers, PostgreSQL or the commands.
 
 #![warn(missing_docs)]
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_variables))]
 
 pub mod client;
 pub mod placement;

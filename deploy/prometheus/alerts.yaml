@@ -52,3 +52,9 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: "Replaced documents have waited a day, so their blobs are not being freed"
+      - alert: RingwayCredentialsNotReloaded
+        expr: ringway_unusable_credential_files > 0
+        for: 1m
+        labels: { severity: ticket }
+        annotations:
+          summary: "A process refused a new token file or certificate, and still uses the old one; see its log"

@@ -93,3 +93,14 @@ tests:
         exp_alerts:
           - exp_labels: { instance: a, severity: ticket }
             exp_annotations: { summary: "Replaced documents have waited a day, so their blobs are not being freed" }
+  - interval: 1m
+    input_series:
+      - { series: ringway_unusable_credential_files, values: 0x10 1x20 }
+    alert_rule_test:
+      - { alertname: RingwayCredentialsNotReloaded, eval_time: 8m, exp_alerts: [] }
+      - alertname: RingwayCredentialsNotReloaded
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: ticket }
+            exp_annotations:
+              summary: "A process refused a new token file or certificate, and still uses the old one; see its log"

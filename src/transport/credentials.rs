@@ -1,19 +1,25 @@
-//! A process's tokens and certificates. They are replaced together when their files change, and
-//! kept as they were if the new ones are unusable. Nothing here can be printed.
+//! A process's tokens and certificates. Each token file is reloaded on its own, as are the
+//! certificates, so that a fault in one keeps no revoked token alive. Nothing here can be printed.
 
 use std::{
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
-use arc_swap::ArcSwap;
 use http::HeaderValue;
 use rustls::{ClientConfig, ServerConfig};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::{Complaint, guard::Access, tls::TlsFiles};
+use super::{
+    guard::Access,
+    reload::{Reloading, Source},
+    tls::TlsFiles,
+};
+
+const RELOAD_EVERY: Duration = Duration::from_secs(1);
+const TOKEN_RULE: &str = "a token must be one or more visible ASCII characters, with no space";
 
 #[derive(Clone)]
 pub(crate) enum TokenSource {
@@ -28,127 +34,121 @@ pub(crate) struct Sources {
     pub tls: TlsFiles,
 }
 
-struct Loaded {
+pub(super) struct Tokens {
     /// Hashed, so that comparing takes the same time whatever the lengths.
-    tokens: Vec<(Access, [u8; 32])>,
-    bearer: Option<HeaderValue>,
+    digests: Vec<[u8; 32]>,
+    bearer: HeaderValue,
+}
+
+pub(super) struct Certificates {
     server: Option<Arc<ServerConfig>>,
     /// Built when first needed, because reading the system's roots is slow.
     client: OnceLock<Result<Arc<ClientConfig>, String>>,
 }
 
 pub(crate) struct Credentials {
-    sources: Sources,
-    loaded: ArcSwap<Loaded>,
+    tokens: Vec<(Access, Reloading<TokenSource>)>,
+    tls: Reloading<TlsFiles>,
 }
 
-impl TokenSource {
-    fn read(&self) -> Result<Vec<String>, String> {
-        let tokens: Vec<String> = match self {
-            Self::Given(token) => vec![token.clone()],
-            Self::File(file) => {
-                let text = std::fs::read_to_string(file)
-                    .map_err(|error| format!("cannot read the token file {}: {error}", file.display()))?;
-                text.trim_start_matches('\u{feff}')
-                    .lines()
-                    .map(str::trim)
-                    .filter(|line| !line.is_empty())
-                    .map(Into::into)
-                    .collect()
-            }
+fn is_token(text: &str) -> bool {
+    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+fn tokens_in(text: &str) -> Result<Vec<String>, String> {
+    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+    let checked = lines.filter(|(_, line)| !line.is_empty()).map(|(number, line)| {
+        is_token(line).then(|| line.to_owned()).ok_or_else(|| format!("line {number}: {TOKEN_RULE}"))
+    });
+    let tokens = checked.collect::<Result<Vec<_>, _>>()?;
+    if tokens.is_empty() { Err("it holds no token".into()) } else { Ok(tokens) }
+}
+
+impl Source for TokenSource {
+    type Value = Tokens;
+    const NAME: &str = "tokens";
+
+    fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        if let Self::File(file) = self { Some(file) } else { None }.into_iter()
+    }
+
+    fn read(&self) -> Result<Tokens, String> {
+        let tokens = match self {
+            Self::Given(token) => vec![is_token(token).then(|| token.clone()).ok_or(TOKEN_RULE)?],
+            Self::File(file) => std::fs::read_to_string(file)
+                .map_err(|error| error.to_string())
+                .and_then(|text| tokens_in(&text))
+                .map_err(|why| format!("cannot read the token file {}: {why}", file.display()))?,
         };
-        let plain = |token: &String| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
-        if tokens.is_empty() || !tokens.iter().all(plain) {
-            return Err("a token must be one or more visible ASCII characters, with no space; a token file holds one \
-                        a line"
-                .into());
-        }
-        Ok(tokens)
+        let mut bearer = HeaderValue::try_from(format!("Bearer {}", tokens[0])).map_err(|_| TOKEN_RULE)?;
+        bearer.set_sensitive(true);
+        Ok(Tokens { digests: tokens.iter().map(|token| Sha256::digest(token).into()).collect(), bearer })
     }
 }
 
-impl Sources {
-    fn load(&self) -> Result<Loaded, String> {
-        let mut loaded =
-            Loaded { tokens: vec![], bearer: None, server: self.tls.server()?.map(Arc::new), client: OnceLock::new() };
-        for (access, source) in &self.tokens {
-            for token in source.read()? {
-                loaded.tokens.push((*access, Sha256::digest(&token).into()));
-                if *access == Access::Full && loaded.bearer.is_none() {
-                    loaded.bearer = HeaderValue::try_from(format!("Bearer {token}")).ok();
-                }
-            }
-        }
-        loaded.bearer.iter_mut().for_each(|bearer| bearer.set_sensitive(true));
-        if self.tls.authority.is_some() {
-            loaded.client = OnceLock::from(Ok(Arc::new(self.tls.client()?)));
-        }
-        Ok(loaded)
+impl Source for TlsFiles {
+    type Value = Certificates;
+    const NAME: &str = "certificates";
+
+    fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.identity.iter().flat_map(|(certificate, key)| [certificate, key]).chain(&self.authority)
     }
 
-    fn contents(&self) -> Vec<Option<Vec<u8>>> {
-        let token_files = self
-            .tokens
-            .iter()
-            .filter_map(|(_, source)| if let TokenSource::File(file) = source { Some(file) } else { None });
-        token_files.chain(self.tls.paths()).map(|file| std::fs::read(file).ok()).collect()
+    fn read(&self) -> Result<Certificates, String> {
+        let server = self.server()?.map(Arc::new);
+        let client =
+            if self.authority.is_some() { OnceLock::from(Ok(Arc::new(self.client()?))) } else { OnceLock::new() };
+        Ok(Certificates { server, client })
+    }
+}
+
+async fn keep_fresh(credentials: Weak<Credentials>) {
+    while let Some(credentials) = credentials.upgrade() {
+        let usable = credentials.tokens.iter().map(|(_, tokens)| tokens.refresh()).chain([credentials.tls.refresh()]);
+        let unusable = usable.filter(|usable| !usable).count();
+        #[cfg(feature = "cli")]
+        super::metrics::FAILED_RELOADS.with_label_values(super::metrics::NO_LABELS).set(unusable as f64);
+        drop(credentials);
+        tokio::time::sleep(RELOAD_EVERY).await;
     }
 }
 
 impl Credentials {
     /// Reads the files now, and again whenever they change.
-    pub fn load(sources: Sources) -> Result<Arc<Self>, String> {
-        let mut seen = sources.contents();
-        let credentials = Arc::new(Self { loaded: ArcSwap::from_pointee(sources.load()?), sources });
-        if seen.is_empty() {
-            return Ok(credentials);
+    pub fn load(Sources { tokens, tls }: Sources) -> Result<Arc<Self>, String> {
+        let tokens = tokens.into_iter().map(|(access, source)| Ok((access, Reloading::new(source)?)));
+        let credentials = Arc::new(Self { tokens: tokens.collect::<Result<_, String>>()?, tls: Reloading::new(tls)? });
+        if credentials.tls.has_files() || credentials.tokens.iter().any(|(_, tokens)| tokens.has_files()) {
+            tokio::spawn(keep_fresh(Arc::downgrade(&credentials)));
         }
-        let watched = Arc::downgrade(&credentials);
-        tokio::spawn(async move {
-            let mut complaint = Complaint::default();
-            loop {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                let Some(credentials) = watched.upgrade() else { return };
-                let now = credentials.sources.contents();
-                if now != seen {
-                    let loaded = credentials.sources.load();
-                    complaint.note("reload tokens and certificates", &loaded);
-                    if let Ok(loaded) = loaded {
-                        credentials.loaded.store(Arc::new(loaded));
-                        tracing::info!("reloaded tokens and certificates");
-                    }
-                    seen = now;
-                }
-            }
-        });
         Ok(credentials)
     }
 
     pub fn has_tokens(&self) -> bool {
-        !self.sources.tokens.is_empty()
+        !self.tokens.is_empty()
     }
 
     pub fn serves_tls(&self) -> bool {
-        self.sources.tls.identity.is_some()
+        self.tls.source.identity.is_some()
     }
 
     /// Whether the token is enough for `needed`, or `None` if it is not one of ours.
     pub fn grants(&self, token: &[u8], needed: Access) -> Option<bool> {
         let digest = Sha256::digest(token);
-        let loaded = self.loaded.load();
-        let matching = loaded.tokens.iter().filter(|(_, known)| known.ct_eq(&digest[..]).into());
+        let holds = |tokens: &Tokens| tokens.digests.iter().filter(|known| known.ct_eq(&digest[..]).into()).count() > 0;
+        let matching = self.tokens.iter().filter(|(_, tokens)| holds(&tokens.get()));
         matching.map(|(access, _)| *access == needed || *access == Access::Full).max()
     }
 
     pub fn bearer(&self) -> Option<HeaderValue> {
-        self.loaded.load().bearer.clone()
+        self.tokens.iter().find(|(access, _)| *access == Access::Full).map(|(_, tokens)| tokens.get().bearer.clone())
     }
 
     pub fn server_tls(&self) -> Option<Arc<ServerConfig>> {
-        self.loaded.load().server.clone()
+        self.tls.get().server.clone()
     }
 
     pub fn client_tls(&self) -> Result<Arc<ClientConfig>, String> {
-        self.loaded.load().client.get_or_init(|| self.sources.tls.client().map(Arc::new)).clone()
+        self.tls.get().client.get_or_init(|| self.tls.source.client().map(Arc::new)).clone()
     }
 }

@@ -18,7 +18,7 @@ use hyper::body::Body;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{credentials::Credentials, pool::Pool};
+use super::{credentials::Credentials, pool::Pool, tls::with_advice};
 use crate::protocol::{ApiError, Code, error::to_json, explain};
 
 const MAX_ANSWER_BYTES: usize = 1 << 30;
@@ -174,7 +174,7 @@ impl Endpoints {
 
         let mut sender = pool.connection().await.map_err(|why| Code::Unavailable.because(why))?;
         let broken = |error: &dyn std::error::Error| {
-            Code::OutcomeUnknown.because(format!("{url} did not finish its answer: {}", explain(error)))
+            Code::OutcomeUnknown.because(with_advice(format!("{url} did not finish its answer: {}", explain(error))))
         };
         let exchange = async {
             let response = sender.try_send_request(request).await.map_err(|failure| match failure.message() {

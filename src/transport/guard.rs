@@ -32,13 +32,15 @@ pub(crate) fn authorize(credentials: &Credentials, headers: &HeaderMap, needed: 
     if !credentials.has_tokens() {
         return Ok(());
     }
-    match presented(headers).and_then(|token| credentials.grants(&token, needed)) {
+    let token = presented(headers).ok_or_else(|| {
+        Code::Unauthorized.because("a valid token is needed; send it as `Authorization: Bearer TOKEN`, or pass --token")
+    })?;
+    match credentials.grants(&token, needed) {
         Some(true) => Ok(()),
         Some(false) => {
             Err(Code::Forbidden.because("this token does not open this route; use the one given to --token"))
         }
-        None => Err(Code::Unauthorized
-            .because("a valid token is needed; send it as `Authorization: Bearer TOKEN`, or pass --token")),
+        None => Err(Code::Unauthorized.because("a valid token is needed, and the one that was sent is not known here")),
     }
 }
 

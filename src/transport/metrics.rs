@@ -36,6 +36,9 @@ pub(crate) const NO_LABELS: &[&str] = &[];
 
 declare! {
     BUILD: GaugeVec = gauge("ringway_build_info", "The role and release of this process.", &["role", "version"]);
+    FAILED_RELOADS: GaugeVec = gauge(
+        "ringway_unusable_credential_files", "Token files and certificates whose last change was refused.", &[]
+    );
     API_REQUESTS: IntCounterVec = counter(
         "ringway_api_requests_total", "Requests outside the data path.", &["route", "status"]
     );

@@ -7,6 +7,7 @@ pub(crate) mod guard;
 #[cfg(feature = "cli")]
 pub(crate) mod metrics;
 pub(crate) mod pool;
+mod reload;
 pub(crate) mod server;
 pub(crate) mod shutdown;
 pub(crate) mod stream;

@@ -8,7 +8,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tokio_util::either::Either;
 
-use super::credentials::Credentials;
+use super::{credentials::Credentials, tls::with_advice};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -54,7 +54,10 @@ impl Origin {
         };
         let connected: std::io::Result<_> =
             tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        connected.map_err(|error| format!("cannot connect to {}: {error}", self.url))
+        connected.map_err(|error| match error.kind() {
+            std::io::ErrorKind::InvalidData => with_advice(format!("TLS with {} failed: {error}", self.url)),
+            _ => format!("cannot connect to {}: {error}", self.url),
+        })
     }
 }
 

@@ -5,6 +5,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
+use itertools::Itertools;
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     crypto::CryptoProvider,
@@ -33,13 +34,28 @@ fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     }
 }
 
-fn bad_pair(error: rustls::Error) -> String {
-    format!("the TLS certificate and key cannot be used: {error}")
+/// Adds the remedy to a usual mistake. It goes by the text, as some reach us in no other form.
+pub(super) fn with_advice(error: String) -> String {
+    const REMEDIES: [(&str, &str); 8] = [
+        ("UnknownIssuer", "pass the authority that signed its certificate as --tls-ca"),
+        ("CaUsedAsEndEntity", "its certificate is an authority's; give it one with CA:FALSE"),
+        ("UnsupportedCertVersion", "a certificate must be X.509 v3, with a subjectAltName"),
+        ("KeyMismatch", "the key is not that certificate's"),
+        ("CertificateRequired", "it asks for a client certificate; pass --tls-cert and --tls-key"),
+        ("UnknownCA", "its --tls-ca did not sign our certificate"),
+        ("InvalidContentType", "if it does not speak TLS, use http://"),
+        ("invalid HTTP version", "if it speaks TLS, use https://"),
+    ];
+    match REMEDIES.iter().find(|(sign, _)| error.contains(sign)) {
+        Some((_, remedy)) => format!("{error}; {remedy}"),
+        None => error,
+    }
 }
 
 impl TlsFiles {
-    pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.identity.iter().flat_map(|(certificate, key)| [certificate, key]).chain(&self.authority)
+    fn bad_pair(&self, error: rustls::Error) -> String {
+        let files = self.identity.iter().flat_map(|(certificate, key)| [certificate, key]).map(|file| file.display());
+        with_advice(format!("cannot use {} for TLS: {error}", files.format(" with ")))
     }
 
     pub fn roots(&self) -> Result<Arc<RootCertStore>, String> {
@@ -65,11 +81,12 @@ impl TlsFiles {
     }
 
     pub fn client(&self) -> Result<ClientConfig, String> {
-        let builder =
-            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().map_err(bad_pair)?;
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| self.bad_pair(error))?;
         let builder = builder.with_root_certificates(self.roots()?);
         match self.pair()? {
-            Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(bad_pair),
+            Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(|error| self.bad_pair(error)),
             None => Ok(builder.with_no_client_auth()),
         }
     }
@@ -82,8 +99,13 @@ impl TlsFiles {
                 .map_err(|error| error.to_string())?,
             false => WebPkiClientVerifier::no_client_auth(),
         };
-        let builder =
-            ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().map_err(bad_pair)?;
-        builder.with_client_cert_verifier(verifier).with_single_cert(chain, key).map(Some).map_err(bad_pair)
+        let builder = ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| self.bad_pair(error))?;
+        builder
+            .with_client_cert_verifier(verifier)
+            .with_single_cert(chain, key)
+            .map(Some)
+            .map_err(|error| self.bad_pair(error))
     }
 }

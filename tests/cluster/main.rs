@@ -9,6 +9,7 @@ mod chaos;
 mod commands;
 mod console;
 mod crashes;
+mod credentials;
 mod data;
 mod deploy;
 mod fash;
