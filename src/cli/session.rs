@@ -22,6 +22,8 @@ use crate::{
     },
 };
 
+pub(super) const DEFAULT_RING: &str = "default";
+
 #[derive(clap::Args, Clone)]
 pub(super) struct Common {
     /// Where control is. With several, one that fails or hangs is passed over
@@ -34,7 +36,7 @@ pub(super) struct Common {
     )]
     pub control: Vec<String>,
     /// The ring's name
-    #[arg(long, global = true, value_name = "NAME", default_value = "default")]
+    #[arg(long, global = true, value_name = "NAME", default_value = DEFAULT_RING)]
     pub ring: String,
     /// Print JSON
     #[arg(long, global = true)]
@@ -116,13 +118,17 @@ impl Session {
 }
 
 pub(super) fn explain(error: ApiError) -> Error {
-    match error.code {
-        Code::Unavailable if error.message.starts_with("cannot connect") => {
-            ApiError { message: format!("{error}; start control (`ringway dev` does), or pass --control URL"), ..error }
-                .into()
+    let starts = |words| error.message.starts_with(words);
+    let message = match error.code {
+        Code::Unavailable if starts("cannot connect") => {
+            format!("{error}; start control (`ringway dev` does), or pass --control URL")
         }
-        _ => error.into(),
-    }
+        Code::NotFound if starts("there is no route") || starts("there is no such route") => {
+            "--control leads to a proxy, a shard or an older control, which lacks the route for this command".into()
+        }
+        _ => return error.into(),
+    };
+    ApiError { message, ..error }.into()
 }
 
 /// A file, or standard input for `-`.

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{
     operation,
     output::{self, count, line, table},
-    session::Session,
+    session::{DEFAULT_RING, Session},
 };
 use crate::{
     client::control::segment,
@@ -116,6 +116,10 @@ pub(super) async fn status(session: &Session, check: bool) -> Result<()> {
     session.show(&health, |health| show(health, &session.control.ring))?;
     if check && !health.trouble.is_empty() {
         bail!("there is trouble: {}", health.trouble[0]);
+    }
+    let named = &session.control.ring;
+    if check && named != DEFAULT_RING && health.rings.iter().all(|it| it.ring.name != *named) {
+        bail!("there is no ring {named}");
     }
     Ok(())
 }

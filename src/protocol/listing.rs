@@ -33,6 +33,9 @@ pub(crate) struct Ask {
     pub to: Addressee,
     pub ranges: Vec<PointRange>,
     pub query: Query,
+    /// As in a read.
+    #[serde(default)]
+    pub trace: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use http::{Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 use itertools::Itertools;
 use serde_json::value::RawValue;
 
 use super::{
     hold::{Hold, Refused},
-    route::Context,
+    route::{self, Context},
     view::View,
 };
 use crate::{
@@ -48,12 +48,16 @@ fn merge(parts: Vec<Part>) -> Part {
     }
 }
 
-async fn round(view: &View, query: &Query, frugal: bool) -> Result<Part, Refused> {
+async fn round(view: &View, query: &Query, trace: &str, frugal: bool) -> Result<Part, Refused> {
     let ask = |(slot, ranges): (_, &Vec<PointRange>)| {
         let upstream = Arc::clone(&view.upstreams[view.ring.index_of(slot)]);
         let limit = if frugal { likely_need(query.limit, ranges) } else { query.limit };
-        let ask =
-            Ask { to: upstream.shard.address.clone(), ranges: ranges.clone(), query: Query { limit, ..query.clone() } };
+        let ask = Ask {
+            to: upstream.shard.address.clone(),
+            ranges: ranges.clone(),
+            query: Query { limit, ..query.clone() },
+            trace: trace.to_owned(),
+        };
         async move { (upstream.shard.list(&ask).await, upstream) }
     };
     let mut answers: FuturesUnordered<_> = view.holdings().iter().map(|(slot, ranges)| ask((*slot, ranges))).collect();
@@ -69,8 +73,8 @@ async fn round(view: &View, query: &Query, frugal: bool) -> Result<Part, Refused
     Ok(merge(parts))
 }
 
-pub(super) async fn page(context: &Context<'_>, query: &Query) -> Result<Part, ApiError> {
-    let worker = &context.client.worker;
+pub(super) async fn page(context: &Context<'_>, headers: &HeaderMap, query: &Query) -> Result<Part, ApiError> {
+    let (worker, trace) = (&context.client.worker, route::trace(headers));
     let mut hold = Hold::new(&worker.proxy, context.started, false, 0);
     let (mut items, limit) = (Vec::<Item>::new(), query.limit as usize);
     loop {
@@ -83,7 +87,7 @@ pub(super) async fn page(context: &Context<'_>, query: &Query) -> Result<Part, A
         // Prefixes and buckets may be on every pnode, so a share is only a first guess.
         let frugal = items.is_empty() && query.bucket.is_some();
         let view = worker.view()?;
-        let listed = round(&view, &rest, frugal).await;
+        let listed = round(&view, &rest, &trace, frugal).await;
         drop(view);
         let Part { items: found, more } = match listed {
             Ok(part) => part,
@@ -108,8 +112,12 @@ fn fitting(items: &[Item], limit: usize) -> usize {
     bytes_before.take(limit).take_while(|bytes| *bytes < MAX_PAGE_BYTES).count()
 }
 
-pub(super) async fn answer(context: &Context<'_>, query: Query) -> Result<Response<Bytes>, ApiError> {
-    let Part { items, more } = page(context, &query).await?;
+pub(super) async fn answer(
+    context: &Context<'_>,
+    headers: &HeaderMap,
+    query: Query,
+) -> Result<Response<Bytes>, ApiError> {
+    let Part { items, more } = page(context, headers, &query).await?;
     let next_marker = items.last().filter(|_| more).map(|item| item.name.clone());
     if query.bucket.is_none() {
         return Ok(json_response(

@@ -26,7 +26,10 @@ use crate::{
         object::{self, Conditions, MAX_DOC_BYTES, Object},
         path::{self, Resource},
     },
-    transport::{batcher::Ticket, server::read_body},
+    transport::{
+        batcher::Ticket,
+        server::{discard_body, read_body},
+    },
 };
 
 /// A body this small is bounded by the number of connections alone.
@@ -37,17 +40,25 @@ pub(super) async fn answer(context: &mut Context<'_>, request: Request<Incoming>
     let unknown =
         || Code::NotFound.because("there is no such route; an object is at /ACCOUNT/buckets/BUCKET/objects/NAME");
     let query = head.uri.query().unwrap_or_default();
-    match (path::resource(head.uri.path())?.ok_or_else(unknown)?, &head.method) {
+    let resource = match path::resource(head.uri.path()).and_then(|resource| resource.ok_or_else(unknown)) {
+        Ok(resource) => resource,
+        Err(error) => {
+            discard_body(&head.headers, body).await;
+            return Err(error);
+        }
+    };
+    match (resource, &head.method) {
         (Resource::Key(key), &Method::GET | &Method::HEAD) => get(context, &head, key).await,
         (Resource::Key(key), &Method::PUT) => put(context, &head, key, body).await,
         (Resource::Key(key), &Method::DELETE) => delete(context, &head, key).await,
         (Resource::Objects { account, bucket }, &Method::GET | &Method::HEAD) => {
-            Box::pin(listing::answer(context, path::listing_query(account, Some(bucket), query)?)).await
+            Box::pin(listing::answer(context, &head.headers, path::listing_query(account, Some(bucket), query)?)).await
         }
         (Resource::Buckets { account }, &Method::GET | &Method::HEAD) => {
-            Box::pin(listing::answer(context, path::listing_query(account, None, query)?)).await
+            Box::pin(listing::answer(context, &head.headers, path::listing_query(account, None, query)?)).await
         }
         (resource, method) => {
+            discard_body(&head.headers, body).await;
             let allowed = if matches!(resource, Resource::Key(_)) { "GET, HEAD, PUT, DELETE" } else { "GET, HEAD" };
             let mut response =
                 Code::MethodNotAllowed.because(format!("this route takes {allowed}, and not {method}")).response();
@@ -159,7 +170,7 @@ async fn delete(context: &mut Context<'_>, head: &Parts, key: Key) -> Result<Res
     if key.name().is_empty() {
         let any =
             Query { account: key.account().into(), bucket: Some(key.bucket().into()), limit: 1, ..Query::default() };
-        if !Box::pin(listing::page(context, &any)).await?.items.is_empty() {
+        if !Box::pin(listing::page(context, &head.headers, &any)).await?.items.is_empty() {
             let view = context.client.worker.view()?;
             context.placed = Some(view.place(&view.ring.locate(&key)));
             return Err(Code::BucketNotEmpty.because("the bucket has objects; delete them first"));

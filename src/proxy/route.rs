@@ -1,6 +1,7 @@
 //! The way of every request through a proxy: the guard, the ring's backend, then the meters.
 
 use std::{
+    net::IpAddr,
     sync::{Arc, LazyLock},
     time::Instant,
 };
@@ -24,6 +25,7 @@ use crate::{
     protocol::ApiError,
     transport::{
         guard::{self, Access},
+        server::discard_body,
         web,
     },
 };
@@ -40,6 +42,8 @@ pub(super) fn whole(response: Response<Bytes>) -> Response<Body> {
 /// One connection.
 pub(super) struct Client {
     pub worker: Arc<Worker>,
+    pub ip: IpAddr,
+    /// The same, as text.
     pub address: String,
 }
 
@@ -73,7 +77,9 @@ pub(super) async fn answer(client: Arc<Client>, mut request: Request<Incoming>) 
     static UNPLACED: LazyLock<Meters> = LazyLock::new(|| Meters::new(""));
     let (worker, proxy) = (&client.worker, &client.worker.proxy);
     if let Some(router) = worker.admin.as_ref().filter(|_| admin::PATHS.contains(&request.uri().path())) {
-        return Box::pin(web::answer(router.clone(), request)).await.map(|body| Either::Right(Either::Right(body)));
+        return Box::pin(web::answer(router.clone(), client.ip, request))
+            .await
+            .map(|body| Either::Right(Either::Right(body)));
     }
 
     let mut context = Context { client: &client, started: Instant::now(), placed: None };
@@ -85,7 +91,11 @@ pub(super) async fn answer(client: Arc<Client>, mut request: Request<Incoming>) 
     let result: Result<_, ApiError> = match backend {
         Ok(Backend::Http) => forward::answer(&mut context, request).await,
         Ok(Backend::Store) => Box::pin(objects::answer(&mut context, request)).await.map(whole),
-        Err(error) => Err(error),
+        Err(error) => {
+            let (head, body) = request.into_parts();
+            discard_body(&head.headers, body).await;
+            Err(error)
+        }
     };
     let mut response = result.unwrap_or_else(|error| whole(error.response()));
 
@@ -95,7 +105,7 @@ pub(super) async fn answer(client: Arc<Client>, mut request: Request<Incoming>) 
         let (pnode, request_id) =
             (upstream.map(|upstream| upstream.pnode.name()), id.as_ref().and_then(|id| id.to_str().ok()));
         tracing::info!(
-            target: "access", client = client.address, %method, ?path, status = response.status().as_u16(),
+            target: "access", client = client.address, %method, path, status = response.status().as_u16(),
             ms = took.as_secs_f64() * 1e3, pnode, request_id
         );
     }

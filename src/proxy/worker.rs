@@ -49,11 +49,8 @@ impl Worker {
                 }
             };
             let Some(accepted) = accepted else { return };
-            let (server, client) = (
-                self.proxy.server.clone(),
-                Client { worker: Arc::clone(&self), address: accepted.peer.ip().to_string() },
-            );
-            let client = Arc::new(client);
+            let (server, ip) = (self.proxy.server.clone(), accepted.peer.ip());
+            let client = Arc::new(Client { worker: Arc::clone(&self), ip, address: ip.to_string() });
             tokio::spawn(server.serve(accepted, move |request| route::answer(Arc::clone(&client), request)));
         }
     }

@@ -29,7 +29,7 @@ use crate::{
     protocol::{
         ApiError, PROTOCOL,
         batch::{Batch, Outcome, Read, Write},
-        listing::{Answer, Ask},
+        listing::{Answer, Ask, Query},
         shard::*,
         status::Status,
     },
@@ -120,6 +120,11 @@ async fn scrape(shard: Shared) -> impl IntoResponse {
     metrics::render("shard")
 }
 
+fn log_access(kind: &str, [account, bucket, name]: [&str; 3], trace: &str) {
+    let (request_id, traceparent) = trace.split_once(' ').unwrap_or((trace, ""));
+    tracing::info!(target: "access", kind, account, bucket, name, request_id, traceparent);
+}
+
 async fn run_batch<T, R>(
     shard: &Shard,
     batcher: &Arc<Batcher<R>>,
@@ -131,8 +136,7 @@ where
 {
     if shard.access_log {
         for (kind, key, trace) in batch.items.iter().map(describe) {
-            let (request_id, traceparent) = trace.split_once(' ').unwrap_or((trace, ""));
-            tracing::info!(target: "access", kind, ?key, request_id, traceparent);
+            log_access(kind, [key.account(), key.bucket(), key.name()], trace);
         }
     }
     let (to, under) = (Arc::new(batch.to), batch.under);
@@ -156,6 +160,10 @@ async fn write(shard: Shared, Binary(batch): Binary<Batch<Write>>) -> Binary<Vec
 }
 
 async fn list(shard: Shared, Json(ask): Json<Ask>) -> Result<Binary<Answer>, ApiError> {
+    if shard.access_log {
+        let Query { account, bucket, prefix, .. } = &ask.query;
+        log_access("list", [account, bucket.as_deref().unwrap_or_default(), prefix], &ask.trace);
+    }
     shard.store.list(&ask).await.map(Binary)
 }
 

@@ -37,6 +37,7 @@ const MAX_DRAIN: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(400);
 /// How much of a body that is too large we read, so that its sender gets to see the refusal.
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
+const DISCARD_WITHIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(crate) struct Server {
@@ -202,6 +203,14 @@ impl Server {
             }
         }
     }
+}
+
+/// Reads the body of a refused request for a short while, or its sender might see only a broken pipe.
+pub(crate) async fn discard_body<B>(headers: &HeaderMap, body: B)
+where
+    B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin,
+{
+    _ = Box::pin(read_body(headers, body, 0, DISCARD_WITHIN)).await;
 }
 
 /// Reads a whole body of at most `limit` bytes.

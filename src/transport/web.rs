@@ -1,6 +1,10 @@
 //! Puts an axum router behind the guard, and makes each of its errors the error document.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use axum::{
     Router,
@@ -18,7 +22,7 @@ use tower::ServiceExt;
 use super::{
     guard::{self, Access},
     metrics,
-    server::{Server, read_body},
+    server::{Accepted, Server, discard_body, read_body},
 };
 use crate::protocol::{ApiError, Code, cluster::Registration, error::json_response, path, wire::Wire};
 
@@ -152,18 +156,26 @@ impl Policy {
 async fn guarded(State(policy): State<Arc<Policy>>, request: Request, next: Next) -> Response {
     let matched = request.extensions().get::<MatchedPath>().cloned();
     let route = matched.as_ref().map_or("unknown", MatchedPath::as_str);
-    let logged = policy.access_log.then(|| (request.method().clone(), request.uri().path().to_owned()));
+    let logged = policy.access_log.then(|| {
+        let client = request.extensions().get::<IpAddr>().map(ToString::to_string);
+        (client, request.method().clone(), request.uri().path().to_owned(), Instant::now())
+    });
     let mut response = match policy.admit(&request, route) {
         Ok(()) => next.run(request).await,
         Err(error) if error.code == Code::Unauthorized && route == "/" => {
             ([(header::WWW_AUTHENTICATE, "Basic realm=\"ringway token as password\"")], error).into_response()
         }
-        Err(error) => error.into_response(),
+        Err(error) => {
+            let (head, body) = request.into_parts();
+            discard_body(&head.headers, body).await;
+            error.into_response()
+        }
     };
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     metrics::API_REQUESTS.with_label_values(&[route, response.status().as_str()]).inc();
-    if let Some((method, path)) = logged {
-        tracing::info!(target: "access", %method, ?path, status = response.status().as_u16());
+    if let Some((client, method, path, since)) = logged {
+        let (status, ms) = (response.status().as_u16(), since.elapsed().as_secs_f64() * 1e3);
+        tracing::info!(target: "access", client, %method, path, status, ms);
     }
     response
 }
@@ -185,15 +197,16 @@ impl Site {
     }
 }
 
-pub(crate) async fn answer(router: Router, request: http::Request<hyper::body::Incoming>) -> Response {
+pub(crate) async fn answer(router: Router, client: IpAddr, mut request: Request<hyper::body::Incoming>) -> Response {
+    request.extensions_mut().insert(client);
     let Ok(response) = router.oneshot(request).await;
     response
 }
 
 pub(crate) async fn serve(server: Server, listener: TcpListener, router: Router) {
-    let hand_over = |accepted| {
-        let router = router.clone();
-        tokio::spawn(server.clone().serve(accepted, move |request| answer(router.clone(), request)));
+    let hand_over = |accepted: Accepted| {
+        let (router, client) = (router.clone(), accepted.peer.ip());
+        tokio::spawn(server.clone().serve(accepted, move |request| answer(router.clone(), client, request)));
     };
     server.accept(listener, hand_over).await;
 }

@@ -104,3 +104,12 @@ fn completions_and_help_are_there_for_every_command() {
             && !help.contains('\x1b')
     );
 }
+
+#[test]
+fn a_command_says_when_it_is_aimed_at_the_wrong_process_or_ring() {
+    let cluster = Cluster::start(Options::default());
+    for process in [&cluster.proxies[0], &cluster.shards[0]] {
+        cluster.run(&["status", "--control", &process.url()]).fails_with("--control leads to a proxy, a shard");
+    }
+    cluster.run(&["status", "--check", "--ring", "typo"]).fails_with("there is no ring typo");
+}

@@ -171,7 +171,9 @@ fn export_then_import_gives_identical_objects_and_a_damaged_export_writes_nothin
             .put(&format!("/t/buckets/b/objects/{number}"), format!(" \"{}\"\n", "x".repeat(1_000_000)))
             .is(201)
     });
-    cluster.run(&["ring", "export", "all"]).fails_with("is writable, and cannot become exporting");
+    cluster
+        .run(&["ring", "export", "all"])
+        .fails_with("is writable, and cannot become exporting; run `ringway vnode set-state read_only`");
     cluster.run(&["vnode", "set-state", "read_only", "--all"]).ok();
     cluster.run(&["ring", "export", "../out"]).fails_with("is not a valid export name");
 

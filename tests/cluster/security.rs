@@ -109,23 +109,33 @@ fn tokens_rotate_without_a_failed_request_and_no_secret_is_logged() {
     fs::write(&file, "").unwrap();
     until("an empty file is ignored", || processes().all(|process| process.log().contains("cannot reload")));
     cluster.feed(&["apply", "-", "--yes", "--token", "s3cret-new"], cluster.topology(&[1.0, 0.0]).to_string()).ok();
-    cluster.run(&["status", "--token", "s3cret-old"]).fails_with("a valid token is needed");
+    cluster.run(&["status", "--token", "s3cret-old"]).fails_with("the one that was sent is not known");
+    cluster.run(&["status"]).fails_with("a valid token is needed; send it as");
     traffic.stop().flawless();
 
+    let traced = client.with("x-request-id", "mine").with("traceparent", "00-ab-cd-01");
+    assert_eq!(traced.put("/a/buckets/b", "1").header("x-request-id").unwrap(), "mine");
+    traced.get("/a/buckets/b/objects").is(200);
+    let logged = json_lines(&cluster.shards[0].log());
+    let mine = logged.iter().filter(|line| line["request_id"] == "mine");
     assert_eq!(
-        client
-            .with("x-request-id", "mine")
-            .with("traceparent", "00-ab-cd-01")
-            .put("/a/buckets/b", "1")
-            .header("x-request-id")
-            .unwrap(),
-        "mine"
+        mine.map(|line| json!([line["kind"], line["bucket"], line["traceparent"]])).collect::<Value>(),
+        json!([["write", "b", "00-ab-cd-01"], ["list", "b", "00-ab-cd-01"]])
     );
-    assert!(
-        json_lines(&cluster.shards[0].log().lines().filter(|line| line.contains("\"mine\"")).collect::<String>())[0]["traceparent"]
-            == "00-ab-cd-01"
-    );
+    assert!(logged.iter().any(|line| line["path"] == "/v1/list" && line["client"].is_string()));
     assert!(processes().all(|process| !process.log().contains("s3cret")));
+}
+
+#[test]
+fn the_sender_of_a_large_body_gets_to_see_its_refusal() {
+    let mut cluster = Cluster::start(Options::default());
+    let large = " ".repeat(24 << 20);
+    cluster.data().put("/a/buckets/b/objects/%zz", &large).fails(400, "invalid_key");
+    cluster.data().send("POST", "/a/buckets/b", &large).fails(405, "method_not_allowed");
+    for process in [&mut cluster.controls[0], &mut cluster.shards[0], &mut cluster.proxies[0]].into_iter().rev() {
+        process.restart_with(&["--token", "full", "--read-token", "read"]);
+        process.http.bearing("read").put("/v1/rings/default/topology", &large).fails(403, "forbidden");
+    }
 }
 
 #[test]

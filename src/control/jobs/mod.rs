@@ -49,7 +49,9 @@ pub(super) fn check_transition(ring: &Ring, ranges: &[PointRange], next: Conditi
         .map(|vnode| vnode.entry)
         .find(|entry| !Condition::from(entry.mode).may_become(next));
     illegal.map_or(Ok(()), |entry| {
-        Err(Code::IllegalTransition.because(format!("vnode {} is {}, and cannot become {next}", entry.id, entry.mode)))
+        let advice = if next == Condition::Exporting { "; run `ringway vnode set-state read_only` first" } else { "" };
+        let refusal = format!("vnode {} is {}, and cannot become {next}{advice}", entry.id, entry.mode);
+        Err(Code::IllegalTransition.because(refusal))
     })
 }
 

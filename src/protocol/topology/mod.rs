@@ -136,7 +136,7 @@ fn parse_url(url: &str) -> Result<http::Uri, String> {
         matches!(uri.scheme_str(), Some("http" | "https"))
             && uri.authority().is_some_and(|authority| !authority.host().is_empty() && has_port(authority))
     };
-    url.trim().parse().ok().filter(usable).ok_or_else(|| format!("{url:?} is not a URL such as http://10.0.0.1:7101"))
+    url.trim().parse().ok().filter(usable).ok_or_else(|| format!("{url:?} is not a URL of the form http://HOST:PORT"))
 }
 
 /// A server's URL in the one form that is stored and compared.

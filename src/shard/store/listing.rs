@@ -28,7 +28,7 @@ fn item(row: &Row) -> Option<Item> {
 }
 
 impl Store {
-    pub async fn list(&self, Ask { to, ranges, query }: &Ask) -> Result<Answer, ApiError> {
+    pub async fn list(&self, Ask { to, ranges, query, .. }: &Ask) -> Result<Answer, ApiError> {
         let Query { account, bucket, prefix, delimiter, marker, limit, with_docs } = query;
         let edges =
             coalesce(ranges.iter().copied()).into_iter().flat_map(|range| [Some(range.start), range.end.next()]);
