@@ -26,10 +26,7 @@ use crate::{
         object::{self, Conditions, MAX_DOC_BYTES, Object},
         path::{self, Resource},
     },
-    transport::{
-        batcher::Ticket,
-        server::{discard_body, read_body},
-    },
+    transport::{batcher::Ticket, server::read_body},
 };
 
 /// A body this small is bounded by the number of connections alone.
@@ -40,14 +37,7 @@ pub(super) async fn answer(context: &mut Context<'_>, request: Request<Incoming>
     let unknown =
         || Code::NotFound.because("there is no such route; an object is at /ACCOUNT/buckets/BUCKET/objects/NAME");
     let query = head.uri.query().unwrap_or_default();
-    let resource = match path::resource(head.uri.path()).and_then(|resource| resource.ok_or_else(unknown)) {
-        Ok(resource) => resource,
-        Err(error) => {
-            discard_body(&head.headers, body).await;
-            return Err(error);
-        }
-    };
-    match (resource, &head.method) {
+    match (path::resource(head.uri.path())?.ok_or_else(unknown)?, &head.method) {
         (Resource::Key(key), &Method::GET | &Method::HEAD) => get(context, &head, key).await,
         (Resource::Key(key), &Method::PUT) => put(context, &head, key, body).await,
         (Resource::Key(key), &Method::DELETE) => delete(context, &head, key).await,
@@ -58,7 +48,6 @@ pub(super) async fn answer(context: &mut Context<'_>, request: Request<Incoming>
             Box::pin(listing::answer(context, &head.headers, path::listing_query(account, None, query)?)).await
         }
         (resource, method) => {
-            discard_body(&head.headers, body).await;
             let allowed = if matches!(resource, Resource::Key(_)) { "GET, HEAD, PUT, DELETE" } else { "GET, HEAD" };
             let mut response =
                 Code::MethodNotAllowed.because(format!("this route takes {allowed}, and not {method}")).response();

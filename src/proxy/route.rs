@@ -18,15 +18,14 @@ use super::{
     metrics::Meters,
     objects,
     view::Placed,
-    worker::{Worker, let_others_catch_up},
+    worker::Worker,
 };
 use crate::{
     placement::Backend,
     protocol::ApiError,
     transport::{
         guard::{self, Access},
-        server::discard_body,
-        web,
+        let_others_catch_up, web,
     },
 };
 
@@ -91,11 +90,7 @@ pub(super) async fn answer(client: Arc<Client>, mut request: Request<Incoming>) 
     let result: Result<_, ApiError> = match backend {
         Ok(Backend::Http) => forward::answer(&mut context, request).await,
         Ok(Backend::Store) => Box::pin(objects::answer(&mut context, request)).await.map(whole),
-        Err(error) => {
-            let (head, body) = request.into_parts();
-            discard_body(&head.headers, body).await;
-            Err(error)
-        }
+        Err(error) => Err(error),
     };
     let mut response = result.unwrap_or_else(|error| whole(error.response()));
 

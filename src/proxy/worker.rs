@@ -1,6 +1,6 @@
 //! One thread of a proxy: its runtime, and its view of the ring.
 
-use std::{future::poll_fn, io, sync::Arc, task::Poll};
+use std::{io, sync::Arc};
 
 use axum::Router;
 use parking_lot::Mutex;
@@ -65,20 +65,6 @@ impl Worker {
         let next = Arc::new(View::new(ring, view.as_deref(), &self.directory));
         Ok(Arc::clone(view.insert(next)))
     }
-}
-
-/// Goes to the back of the thread's queue, so that requests that arrived together are all prepared
-/// and then all written. That keeps the caches warm, and wakes the reader once. `yield_now` would
-/// also wait for a poll of the sockets.
-pub(super) fn let_others_catch_up() -> impl Future<Output = ()> {
-    let mut waited = false;
-    poll_fn(move |context| {
-        if std::mem::replace(&mut waited, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
 }
 
 pub(super) fn no_ring(name: &str) -> ApiError {

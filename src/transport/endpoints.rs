@@ -177,9 +177,16 @@ impl Endpoints {
             Code::OutcomeUnknown.because(with_advice(format!("{url} did not finish its answer: {}", explain(error))))
         };
         let exchange = async {
-            let response = sender.try_send_request(request).await.map_err(|failure| match failure.message() {
-                Some(_) => Code::Unavailable.because(format!("{url} closed the connection")),
-                None => broken(failure.error()),
+            let response = sender.try_send_request(request).await.map_err(|failure| {
+                let mut error = match failure.message() {
+                    Some(_) => Code::Unavailable.because(format!("{url} closed the connection")),
+                    None => broken(failure.error()),
+                };
+                // TLS 1.3 refuses a client only after the handshake, and its alert may be lost in the close.
+                if url.starts_with("https:") && !self.credentials.serves_tls() {
+                    error.message += "; if it asks for a client certificate, pass --tls-cert and --tls-key";
+                }
+                error
             })?;
             let (head, mut body) = response.map(|body| Limited::new(body, MAX_ANSWER_BYTES)).into_parts();
             // Each piece is let go as it comes, so that a large answer is not in memory twice.

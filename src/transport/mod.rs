@@ -15,7 +15,7 @@ pub(crate) mod tls;
 #[cfg(feature = "cli")]
 pub(crate) mod web;
 
-use std::time::Duration;
+use std::{future::poll_fn, task::Poll, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 
@@ -40,6 +40,21 @@ impl Default for Backoff {
     fn default() -> Self {
         Self::new(Duration::from_millis(25), Duration::from_secs(1))
     }
+}
+
+/// Goes to the back of the thread's queue. `yield_now` would also wait for a poll of the sockets.
+///
+/// A proxy does this before it writes, so that requests that arrived together are all prepared and
+/// then all written. That keeps the caches warm, and wakes the reader once.
+pub(crate) fn let_others_catch_up() -> impl Future<Output = ()> {
+    let mut waited = false;
+    poll_fn(move |context| {
+        if std::mem::replace(&mut waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
 }
 
 /// Logs a lasting fault once, not at each attempt.

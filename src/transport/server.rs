@@ -24,12 +24,13 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use tokio::{
+    io::{AsyncRead, AsyncReadExt},
     net::{TcpListener, TcpSocket},
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout},
 };
 
-use super::{credentials::Credentials, pool::REUSE_WITHIN, shutdown::Shutdown, stream};
+use super::{credentials::Credentials, let_others_catch_up, pool::REUSE_WITHIN, shutdown::Shutdown, stream};
 use crate::protocol::{ApiError, Code, error::to_json};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -37,7 +38,7 @@ const MAX_DRAIN: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(400);
 /// How much of a body that is too large we read, so that its sender gets to see the refusal.
 const MAX_DISCARDED_BYTES: usize = 64 << 20;
-const DISCARD_WITHIN: Duration = Duration::from_secs(5);
+const MAX_LINGER: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(crate) struct Server {
@@ -67,6 +68,8 @@ struct Activity {
     /// Rises with each request, and with each piece of an answer.
     progress: AtomicU32,
     leaving: AtomicBool,
+    /// The last request had a body, and got an error.
+    refused_body: AtomicBool,
 }
 
 impl Activity {
@@ -156,15 +159,20 @@ impl Server {
         F: Future<Output = Response<B>>,
         B: Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Unpin + 'static,
     {
-        let Ok(stream) = stream::accept(accepted.socket, &self.credentials).await else { return };
+        let Ok(mut stream) = stream::accept(accepted.socket, &self.credentials).await else { return };
         let activity =
             Arc::new(Activity { leaving: self.shutdown.leaving.is_cancelled().into(), ..Activity::default() });
-        let service = service_fn(|request| {
-            let activity = Arc::clone(&activity);
+        let service = service_fn(|request: Request<Incoming>| {
+            let (activity, has_body) = (Arc::clone(&activity), !request.body().is_end_stream());
             activity.handling.store(true, Relaxed);
-            // Not an async block, which would hold the handler's future twice.
-            handle(request).map(move |mut response| {
+            // One async block around both would hold the handler's future twice.
+            handle(request).then(move |mut response| async move {
+                // hyper then notices a body that was dropped unread, in time to say `connection: close`.
+                if has_body {
+                    let_others_catch_up().await;
+                }
                 activity.handling.store(false, Relaxed);
+                activity.refused_body.store(has_body && response.status().as_u16() >= 400, Relaxed);
                 activity.touch();
                 if activity.leaving.load(Relaxed) {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -173,20 +181,18 @@ impl Server {
             })
         });
         // With half_close, a request runs on when its client leaves, so it is counted until it ends.
-        let mut connection = pin!(
-            http1::Builder::new()
-                .half_close(true)
-                .writev(false)
-                .max_header_size(MAX_HEAD_BYTES)
-                .serve_connection(TokioIo::new(stream), service)
-        );
+        let mut connection = http1::Builder::new()
+            .half_close(true)
+            .writev(false)
+            .max_header_size(MAX_HEAD_BYTES)
+            .serve_connection(TokioIo::new(&mut stream), service);
 
         let mut tick = pin!(tokio::time::sleep(TICK));
         let (mut progress, mut quiet_since) = (0, Instant::now());
         loop {
             tokio::select! {
                 biased;
-                _ = connection.as_mut() => return,
+                _ = &mut connection => break,
                 () = tick.as_mut() => {}
             }
             let now = Instant::now();
@@ -199,18 +205,20 @@ impl Server {
                 return;
             }
             if now - quiet_since > REUSE_WITHIN && self.shutdown.draining.is_cancelled() {
-                connection.as_mut().graceful_shutdown();
+                Pin::new(&mut connection).graceful_shutdown();
             }
+        }
+        drop(connection);
+        if activity.refused_body.load(Relaxed) {
+            linger(stream).await;
         }
     }
 }
 
-/// Reads the body of a refused request for a short while, or its sender might see only a broken pipe.
-pub(crate) async fn discard_body<B>(headers: &HeaderMap, body: B)
-where
-    B: Body<Data = Bytes, Error: std::fmt::Display> + Unpin,
-{
-    _ = Box::pin(read_body(headers, body, 0, DISCARD_WITHIN)).await;
+/// Closing with a body unread resets the connection, and its sender would see only a broken pipe.
+async fn linger(stream: impl AsyncRead + Unpin) {
+    let mut rest = stream.take(MAX_DISCARDED_BYTES as u64);
+    _ = timeout(MAX_LINGER, tokio::io::copy(&mut rest, &mut tokio::io::sink())).await;
 }
 
 /// Reads a whole body of at most `limit` bytes.

@@ -36,12 +36,11 @@ fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
 
 /// Adds the remedy to a usual mistake. It goes by the text, as some reach us in no other form.
 pub(super) fn with_advice(error: String) -> String {
-    const REMEDIES: [(&str, &str); 8] = [
+    const REMEDIES: [(&str, &str); 7] = [
         ("UnknownIssuer", "pass the authority that signed its certificate as --tls-ca"),
         ("CaUsedAsEndEntity", "its certificate is an authority's; give it one with CA:FALSE"),
         ("UnsupportedCertVersion", "a certificate must be X.509 v3, with a subjectAltName"),
         ("KeyMismatch", "the key is not that certificate's"),
-        ("CertificateRequired", "it asks for a client certificate; pass --tls-cert and --tls-key"),
         ("UnknownCA", "its --tls-ca did not sign our certificate"),
         ("InvalidContentType", "if it does not speak TLS, use http://"),
         ("invalid HTTP version", "if it speaks TLS, use https://"),

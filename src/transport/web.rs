@@ -22,7 +22,7 @@ use tower::ServiceExt;
 use super::{
     guard::{self, Access},
     metrics,
-    server::{Accepted, Server, discard_body, read_body},
+    server::{Accepted, Server, read_body},
 };
 use crate::protocol::{ApiError, Code, cluster::Registration, error::json_response, path, wire::Wire};
 
@@ -165,11 +165,7 @@ async fn guarded(State(policy): State<Arc<Policy>>, request: Request, next: Next
         Err(error) if error.code == Code::Unauthorized && route == "/" => {
             ([(header::WWW_AUTHENTICATE, "Basic realm=\"ringway token as password\"")], error).into_response()
         }
-        Err(error) => {
-            let (head, body) = request.into_parts();
-            discard_body(&head.headers, body).await;
-            error.into_response()
-        }
+        Err(error) => error.into_response(),
     };
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     metrics::API_REQUESTS.with_label_values(&[route, response.status().as_str()]).inc();

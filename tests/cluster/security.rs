@@ -1,6 +1,6 @@
 //! Tokens, browsers and logs.
 
-use std::fs;
+use std::{fs, io::Write, net::TcpStream};
 
 use serde_json::{Value, json};
 
@@ -116,7 +116,7 @@ fn tokens_rotate_without_a_failed_request_and_no_secret_is_logged() {
     let traced = client.with("x-request-id", "mine").with("traceparent", "00-ab-cd-01");
     assert_eq!(traced.put("/a/buckets/b", "1").header("x-request-id").unwrap(), "mine");
     traced.get("/a/buckets/b/objects").is(200);
-    let logged = json_lines(&cluster.shards[0].log());
+    let logged = json_lines(cluster.shards[0].log().trim_start_matches(|text| text != '{'));
     let mine = logged.iter().filter(|line| line["request_id"] == "mine");
     assert_eq!(
         mine.map(|line| json!([line["kind"], line["bucket"], line["traceparent"]])).collect::<Value>(),
@@ -132,9 +132,29 @@ fn the_sender_of_a_large_body_gets_to_see_its_refusal() {
     let large = " ".repeat(24 << 20);
     cluster.data().put("/a/buckets/b/objects/%zz", &large).fails(400, "invalid_key");
     cluster.data().send("POST", "/a/buckets/b", &large).fails(405, "method_not_allowed");
-    for process in [&mut cluster.controls[0], &mut cluster.shards[0], &mut cluster.proxies[0]].into_iter().rev() {
+    cluster.shards[0].http.put("/no/such/route", &large).fails(404, "not_found");
+    for (process, method, path) in [
+        (&mut cluster.proxies[0], "PUT", "/a/buckets/b"),
+        (&mut cluster.shards[0], "POST", "/v1/write"),
+        (&mut cluster.controls[0], "PUT", "/v1/rings/default/topology"),
+    ] {
         process.restart_with(&["--token", "full", "--read-token", "read"]);
-        process.http.bearing("read").put("/v1/rings/default/topology", &large).fails(403, "forbidden");
+        process.http.bearing("read").send(method, path, &large).fails(403, "forbidden");
+    }
+}
+
+/// Or the client would send its next request on a connection that is about to close.
+#[test]
+fn an_answer_that_comes_before_the_body_says_that_the_connection_closes() {
+    let cluster = Cluster::start(Options::default());
+    for process in [&cluster.controls[0], &cluster.shards[0], &cluster.proxies[0]] {
+        for (start, status) in [("PUT /no/such/route", "404"), ("GET /status", "200")] {
+            let mut socket = TcpStream::connect(&process.address).unwrap();
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.write_all(format!("{start} HTTP/1.1\r\ncontent-length: 2\r\n\r\n").as_bytes()).unwrap();
+            let answer = std::io::read_to_string(socket).unwrap();
+            assert!(answer[9..].starts_with(status) && answer.contains("connection: close"), "{answer}");
+        }
     }
 }
 

@@ -30,9 +30,9 @@ use crate::{
         Proxy,
         route::Body,
         view::{Upstream, View},
-        worker::let_others_catch_up,
     },
     transport::{
+        let_others_catch_up,
         pool::REUSE_WITHIN,
         stream::{Origin, Stream},
     },
