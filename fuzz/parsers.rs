@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = ringway::fuzzing::parse_anything(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    ringway::fuzzing::parse_anything(input);
+});
