@@ -4,12 +4,14 @@ NODE_TOOLS := target/node-tools
 FASH := target/fash
 DENY := target/deny
 FUZZ_SECONDS ?= 300
+# Link-time optimisation adds minutes to a build, for about a tenth more speed.
+NO_LTO := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 
 .PHONY: dev test test-packages demo bench simulate chaos fuzz schemathesis lint deny api
 
 dev:
 	@$(NEED) postgresql
-	cargo build --locked --release
+	$(NO_LTO) cargo build --locked --release
 	target/release/ringway dev
 
 test: test-packages
@@ -28,7 +30,7 @@ bench: $(FASH)
 	NODE_PATH=$(CURDIR)/$(FASH)/node_modules cargo bench --locked --bench bench -- $(ONLY)
 
 simulate:
-	SEEDS=$${SEEDS:-100000} cargo test --locked --release --lib simulation -- --include-ignored --nocapture
+	$(NO_LTO) SEEDS=$${SEEDS:-100000} cargo test --locked --release --lib simulation -- --include-ignored --nocapture
 
 chaos:
 	@$(NEED) postgresql
