@@ -3,16 +3,33 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    process::Command,
     sync::LazyLock,
 };
 
 use nix::sys::signal::Signal;
 use postgres::{Client, NoTls};
 
-use super::{Process, installation::Installation, until};
+use super::{Process, Ran, installation::Installation, until};
 
 static INSTALLATION: LazyLock<Installation> =
     LazyLock::new(|| Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap());
+
+/// An archive of a new data directory. Unpacking it takes a tenth of the time of `initdb`.
+static FRESH_DATA: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let dir = tempfile::tempdir().unwrap();
+    INSTALLATION.give(dir.path()).unwrap();
+    let options = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--no-sync", "--wal-segsize=4"];
+    let initdb = |locale: &[&str]| {
+        INSTALLATION.run("initdb", options.iter().chain(locale).chain(&[dir.path().to_str().unwrap()]))
+    };
+    initdb(&["--locale-provider=icu", "--icu-locale=en-US"]).or_else(|_| initdb(&["--locale=en_US.UTF-8"])).unwrap();
+    let access = "host all all 127.0.0.0/8 trust\nhost replication all 127.0.0.0/8 trust\n";
+    fs::write(dir.path().join("pg_hba.conf"), access).unwrap();
+    let packed = Command::new("tar").args(["-cf", "-", "."]).current_dir(&dir).output().unwrap();
+    assert!(packed.status.success(), "{}", String::from_utf8_lossy(&packed.stderr));
+    packed.stdout
+});
 
 pub struct Postgres {
     pub process: Process,
@@ -42,28 +59,8 @@ impl Postgres {
     /// Without `durable` it survives the crash of any process, but not of the machine.
     pub fn new(dir: &Path, host: &str, port: u16, durable: bool) -> Self {
         let mut server = Self::at(dir, host, port, durable);
-        let options = [
-            "-U",
-            "postgres",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--locale=C",
-            "--no-sync",
-            "--wal-segsize=4",
-            server.data.to_str().unwrap(),
-        ];
-        let has_icu =
-            INSTALLATION.run("initdb", options.iter().chain(&["--locale-provider=icu", "--icu-locale=en-US"])).is_ok();
-        if !has_icu {
-            INSTALLATION.run("initdb", options.iter().chain(&["--locale=en_US.UTF-8"])).unwrap();
-        }
-        fs::write(
-            server.data.join("pg_hba.conf"),
-            "host all all 127.0.0.0/8 trust\nhost replication all 127.0.0.0/8 trust\n",
-        )
-        .unwrap();
+        let mut unpack = INSTALLATION.unprivileged(Command::new("tar"));
+        Ran::of(unpack.args(["-xf", "-"]).current_dir(&server.data), &FRESH_DATA).ok();
         server.start();
         server
     }
