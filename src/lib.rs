@@ -7,7 +7,7 @@
 //! With `default-features = false` it builds without the servers, PostgreSQL or the commands.
 
 #![warn(missing_docs)]
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports, unused_variables))]
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 pub mod client;
 pub mod placement;

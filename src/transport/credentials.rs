@@ -105,6 +105,7 @@ impl Source for TlsFiles {
 async fn keep_fresh(credentials: Weak<Credentials>) {
     while let Some(credentials) = credentials.upgrade() {
         let usable = credentials.tokens.iter().map(|(_, tokens)| tokens.refresh()).chain([credentials.tls.refresh()]);
+        #[cfg_attr(not(feature = "cli"), expect(unused_variables, reason = "the library has no metrics"))]
         let unusable = usable.filter(|usable| !usable).count();
         #[cfg(feature = "cli")]
         super::metrics::FAILED_RELOADS.with_label_values(super::metrics::NO_LABELS).set(unusable as f64);
