@@ -13,7 +13,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::output;
 use crate::{
     client::control::ControlClient,
-    protocol::{self, ApiError, Code, text, topology::origin},
+    protocol::{
+        self, ApiError, Code, text,
+        topology::{DEFAULT_RING, origin},
+    },
     transport::{
         credentials::{Credentials, Sources, TokenSource},
         endpoints::{Call, Directory},
@@ -21,8 +24,6 @@ use crate::{
         tls::TlsFiles,
     },
 };
-
-pub(super) const DEFAULT_RING: &str = "default";
 
 #[derive(clap::Args, Clone)]
 pub(super) struct Common {

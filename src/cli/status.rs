@@ -7,11 +7,14 @@ use itertools::Itertools;
 use super::{
     operation,
     output::{self, count, line, table},
-    session::{DEFAULT_RING, Session},
+    session::Session,
 };
 use crate::{
     client::control::segment,
-    protocol::cluster::{Health, ProxyList, ProxySession, RingHealth},
+    protocol::{
+        cluster::{Health, ProxyList, ProxySession, RingHealth},
+        topology::DEFAULT_RING,
+    },
     transport::endpoints::Call,
 };
 

@@ -44,7 +44,7 @@ impl Builder {
     pub(super) fn new(controls: Vec<String>) -> Self {
         Self {
             controls,
-            ring: "default".into(),
+            ring: crate::protocol::topology::DEFAULT_RING.into(),
             sources: Sources::default(),
             cache_dir: None,
             status: None,

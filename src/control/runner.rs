@@ -93,7 +93,11 @@ async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), String> {
 }
 
 fn next_command(job: &Job, code: HoldCode, pnode: Option<&str>) -> String {
-    let ring = if job.ring_name == "default" { String::new() } else { format!(" --ring {}", job.ring_name) };
+    let ring = if job.ring_name == crate::protocol::topology::DEFAULT_RING {
+        String::new()
+    } else {
+        format!(" --ring {}", job.ring_name)
+    };
     match (code, pnode) {
         (HoldCode::ForeignIdentity | HoldCode::ShardRestored | HoldCode::FenceMismatch, Some(pnode)) => {
             format!("ringway pnode recover {pnode}{ring}")

@@ -257,7 +257,7 @@ impl Arguments {
         let program = std::env::args().next().unwrap_or_default();
         let flags = [
             (self.port != 7000).then(|| format!(" --control {control}")),
-            (ring != "default").then(|| format!(" --ring {ring}")),
+            (ring != crate::protocol::topology::DEFAULT_RING).then(|| format!(" --ring {ring}")),
         ]
         .into_iter()
         .flatten()

@@ -18,6 +18,7 @@ use crate::placement::{
 pub(crate) const DEFAULT_VNODES: u32 = 1024;
 pub(crate) const MAX_PNODES: usize = 4096;
 pub(crate) const DEFAULT_GROUP: &str = "default";
+pub(crate) const DEFAULT_RING: &str = "default";
 const MAX_WEIGHT: f64 = 1e6;
 const MAX_URLS: usize = 16;
 
