@@ -48,6 +48,7 @@ impl ControlClient {
         let allowance = if poll.held.is_none() || poll.whole { 10_000 } else { 1500 };
         let call = Call::post(self.path("/poll"))
             .json(poll)
+            .repeatable()
             .timeout(Duration::from_millis(u64::from(poll.wait_ms) + allowance));
         let response = self.endpoints.send(&call).await?;
         Ok((response.status() != StatusCode::NO_CONTENT).then(|| response.into_body()))

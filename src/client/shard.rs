@@ -80,7 +80,7 @@ impl ShardClient {
     pub async fn write(&self, items: Vec<Write>, under: Option<RingVersion>) -> Vec<Outcome> {
         let count = items.len();
         let call = Call::post("/v1/write").body(Batch { to: self.address.clone(), under, items }.encode());
-        self.batch(&call.timeout(WRITE_TIMEOUT), count).await.unwrap_or_else(|error| {
+        self.batch(&call.timeout(WRITE_TIMEOUT).needing_echo(), count).await.unwrap_or_else(|error| {
             let outcome = match error.code {
                 Code::Timeout => Outcome::TimedOut,
                 code if code.status().is_client_error() || code.status() == http::StatusCode::SERVICE_UNAVAILABLE => {

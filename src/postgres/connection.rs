@@ -55,7 +55,10 @@ impl From<tokio_postgres::Error> for DbError {
             Some(db) => Self {
                 message: format!("PostgreSQL: {}", db.message()),
                 state: Some(db.code().clone()),
-                aborted: db.parsed_severity() == Some(Severity::Error),
+                // A pooler that has lost its server reports class 08, and cannot know what the server did.
+                aborted: db.parsed_severity() == Some(Severity::Error)
+                    && !db.code().code().starts_with("08")
+                    && *db.code() != SqlState::T_R_STATEMENT_COMPLETION_UNKNOWN,
             },
             None => Self { message: format!("PostgreSQL: {}", explain(&error)), state: None, aborted: false },
         }

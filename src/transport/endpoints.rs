@@ -18,7 +18,12 @@ use hyper::body::Body;
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::{credentials::Credentials, pool::Pool, tls::with_advice};
+use super::{
+    credentials::Credentials,
+    echo::{self, CallId, Echo},
+    pool::Pool,
+    tls::with_advice,
+};
 use crate::protocol::{ApiError, Code, error::to_json, explain};
 
 const MAX_ANSWER_BYTES: usize = 1 << 30;
@@ -32,6 +37,7 @@ pub(crate) struct Call {
     body: Bytes,
     timeout: Duration,
     repeatable: bool,
+    needs_echo: bool,
     with_token: bool,
 }
 
@@ -45,6 +51,7 @@ impl Call {
             body: Bytes::new(),
             timeout: Duration::from_secs(30),
             repeatable,
+            needs_echo: false,
             with_token: true,
         }
     }
@@ -87,6 +94,11 @@ impl Call {
     /// It may be sent to the next address even if it reached this one.
     pub fn repeatable(self) -> Self {
         Self { repeatable: true, ..self }
+    }
+
+    /// Any error but the server's own answer to this very call is an unknown outcome.
+    pub fn needing_echo(self) -> Self {
+        Self { needs_echo: true, ..self }
     }
 
     /// For servers that are not ours.
@@ -149,18 +161,37 @@ impl Endpoints {
 
     /// One attempt at the first address, whatever the status of its answer.
     pub async fn send_raw(&self, call: &Call) -> Result<Response<Bytes>, ApiError> {
-        self.exchange(&self.pools[0], call).await
+        self.exchange(&self.pools[0], call, None).await
     }
 
     async fn attempt(&self, pool: &Pool<Full<Bytes>>, call: &Call) -> Result<Response<Bytes>, ApiError> {
-        let response = self.exchange(pool, call).await?;
-        if response.status().is_success() {
+        let (url, id) = (&pool.origin.url, (!call.repeatable).then(CallId::random));
+        let response = self.exchange(pool, call, id).await?;
+        let echo = id.map(|id| id.check(&response));
+        if response.status().is_success() && echo != Some(Echo::Wrong) {
             return Ok(response);
         }
-        Err(serde_json::from_slice(response.body()).unwrap_or_else(|_| foreign_error(&pool.origin.url, &response)))
+        let error = serde_json::from_slice(response.body()).unwrap_or_else(|_| foreign_error(url, &response));
+        // A 503 makes callers send again, so it always has to be the server's own.
+        let is_doubtful = match echo {
+            None | Some(Echo::Matches) => false,
+            Some(Echo::Absent) => call.needs_echo || error.code.status() == StatusCode::SERVICE_UNAVAILABLE,
+            Some(Echo::Wrong) => true,
+        };
+        if is_doubtful {
+            return Err(Code::OutcomeUnknown.because(format!(
+                "something in front of {url} may have passed the request on, and then answered in its place: {error}"
+            )));
+        }
+        Err(error)
     }
 
-    async fn exchange(&self, pool: &Pool<Full<Bytes>>, call: &Call) -> Result<Response<Bytes>, ApiError> {
+    async fn exchange(
+        &self,
+        pool: &Pool<Full<Bytes>>,
+        call: &Call,
+        id: Option<CallId>,
+    ) -> Result<Response<Bytes>, ApiError> {
         let url = &pool.origin.url;
         let mut request = Request::new(Full::new(call.body.clone()));
         *request.method_mut() = call.method.clone();
@@ -168,6 +199,7 @@ impl Endpoints {
             call.path.parse().map_err(|_| Code::BadRequest.because(format!("{:?} is not a path", call.path)))?;
         *request.headers_mut() = call.headers.clone();
         request.headers_mut().insert(header::HOST, pool.origin.authority.clone());
+        request.headers_mut().extend(id.map(|id| (echo::CALL, id.0.into())));
         request.headers_mut().extend(
             self.credentials.bearer().filter(|_| call.with_token).map(|bearer| (header::AUTHORIZATION, bearer)),
         );

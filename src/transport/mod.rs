@@ -2,6 +2,7 @@
 
 pub(crate) mod batcher;
 pub(crate) mod credentials;
+mod echo;
 pub(crate) mod endpoints;
 pub(crate) mod guard;
 #[cfg(feature = "cli")]

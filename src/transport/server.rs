@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    io::Write,
     net::SocketAddr,
     pin::{Pin, pin},
     sync::{
@@ -15,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{HeaderMap, HeaderValue, Request, Response, header};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::{
     body::{Body, Frame, Incoming, SizeHint},
@@ -24,13 +23,20 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt},
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpSocket},
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout},
 };
 
-use super::{credentials::Credentials, let_others_catch_up, pool::REUSE_WITHIN, shutdown::Shutdown, stream};
+use super::{
+    credentials::Credentials,
+    echo::{self, CallId},
+    let_others_catch_up,
+    pool::REUSE_WITHIN,
+    shutdown::Shutdown,
+    stream,
+};
 use crate::protocol::{ApiError, Code, error::to_json};
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -133,25 +139,31 @@ impl Server {
         _ = timeout(MAX_DRAIN, slots.acquire_many(self.max_connections)).await;
     }
 
-    fn turn_away(&self, mut socket: std::net::TcpStream) {
-        if self.credentials.serves_tls() {
+    fn turn_away(&self, socket: std::net::TcpStream) {
+        let (false, Ok(mut socket)) = (self.credentials.serves_tls(), tokio::net::TcpStream::from_std(socket)) else {
             return;
-        }
+        };
         let body = to_json(&Code::Overloaded.because(format!(
             "there are already {} connections; try again, or raise --max-connections",
             self.max_connections
         )));
-        let head = format!(
-            "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-type: \
-             application/json\r\ncontent-length: {}\r\n\r\n",
-            body.len()
-        );
-        _ = socket.write_all(&[head.as_bytes(), &body].concat());
-        _ = socket.shutdown(std::net::Shutdown::Write);
-        // Closing with the request unread would reset the connection, and could lose the answer.
-        if let Ok(mut socket) = tokio::net::TcpStream::from_std(socket) {
-            tokio::spawn(timeout(TICK, async move { tokio::io::copy(&mut socket, &mut tokio::io::sink()).await }));
-        }
+        tokio::spawn(timeout(2 * TICK, async move {
+            // A proxy holds a write and sends it again only if the refusal echoes its call.
+            let mut request = Vec::with_capacity(4096);
+            _ = timeout(TICK, socket.read_buf(&mut request)).await;
+            let echo = CallId::in_raw_head(&request)
+                .map(|call| format!("{}: {}\r\n", echo::ANSWER, call.echo(StatusCode::SERVICE_UNAVAILABLE)));
+            let head = format!(
+                "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n{}content-type: \
+                 application/json\r\ncontent-length: {}\r\n\r\n",
+                echo.unwrap_or_default(),
+                body.len()
+            );
+            socket.write_all(&[head.as_bytes(), &body].concat()).await?;
+            socket.shutdown().await?;
+            // Closing with the request unread would reset the connection, and could lose the answer.
+            tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
+        }));
     }
 
     pub async fn serve<F, B>(self, accepted: Accepted, handle: impl Fn(Request<Incoming>) -> F)

@@ -20,6 +20,7 @@ use tokio::net::TcpListener;
 use tower::ServiceExt;
 
 use super::{
+    echo::CallId,
     guard::{self, Access},
     metrics,
     server::{Accepted, Server, read_body},
@@ -160,6 +161,7 @@ async fn guarded(State(policy): State<Arc<Policy>>, request: Request, next: Next
         let client = request.extensions().get::<IpAddr>().map(ToString::to_string);
         (client, request.method().clone(), request.uri().path().to_owned(), Instant::now())
     });
+    let call = CallId::of(request.headers());
     let mut response = match policy.admit(&request, route) {
         Ok(()) => next.run(request).await,
         Err(error) if error.code == Code::Unauthorized && route == "/" => {
@@ -168,6 +170,9 @@ async fn guarded(State(policy): State<Arc<Policy>>, request: Request, next: Next
         Err(error) => error.into_response(),
     };
     response.headers_mut().insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    if let Some(call) = call {
+        call.sign(&mut response);
+    }
     metrics::API_REQUESTS.with_label_values(&[route, response.status().as_str()]).inc();
     if let Some((client, method, path, since)) = logged {
         let (status, ms) = (response.status().as_u16(), since.elapsed().as_secs_f64() * 1e3);
