@@ -2,9 +2,11 @@
 //! after a failover it finds the new primary by itself.
 
 mod connection;
+mod conninfo;
 pub(crate) mod locks;
 mod migrate;
 mod target;
+mod tls;
 
 use std::time::Duration;
 

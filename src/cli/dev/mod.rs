@@ -113,7 +113,9 @@ fn start_postgres(dir: &Path, bin: Option<PathBuf>, children: &mut Children) -> 
     let mut server = installation.server(&data, &HOST.to_string(), port);
     server.args(["-c", "max_connections=1000"]);
     children.start("postgres", 0, server)?;
-    Ok(format!("postgres://ringway:{}@{HOST}:{port}/postgres", fs::read_to_string(secret)?.trim()))
+    // The user's PG variables are meant for other servers.
+    let options = "sslmode=disable&sslrootcert=&channel_binding=disable&service=";
+    Ok(format!("postgres://ringway:{}@{HOST}:{port}/postgres?{options}", fs::read_to_string(secret)?.trim()))
 }
 
 async fn create_databases(url: &str, names: &[String], children: &mut Children, is_ours: bool) -> Result<()> {
