@@ -15,7 +15,7 @@
  * @typedef {{name: string, rows: number, bytes: number, requests_per_second: number}} Size
  * @typedef {{vnode: number, pnode: string, state: string}} Slice
  * @typedef {{name: string, before: number, after: number, rows_before: number, rows_after: number}} PlannedPnode
- * @typedef {{ring_version: number, unchanged: boolean, running: number | null, moves: unknown[], rows: number,
+ * @typedef {{ring_version: number, tag?: string, unchanged: boolean, running: number | null, moves: unknown[], rows: number,
  *   bytes: number, pnodes: PlannedPnode[], changes: string[], problems: string[], warnings: string[]}} Plan
  */
 
@@ -29,7 +29,7 @@ export async function call(path, options) {
   // A page opened with the token in its address may not pass that address to fetch.
   const response = await fetch(new URL(path, location.origin + location.pathname), options);
   const answer = await response.json();
-  if (!response.ok) throw new Error(answer.message);
+  if (!response.ok) throw new Error(answer.message, { cause: answer.code });
   return answer;
 }
 

@@ -1,5 +1,5 @@
-// What a person can do. Only a topology that has just been planned can be applied, and only to the
-// version that the plan was made for.
+// What a person can do. Only a topology that has just been planned can be applied, and only while
+// that plan still holds.
 
 import { call, ringPath } from "./api.js";
 import { byId, failure, say, show } from "./dom.js";
@@ -47,31 +47,44 @@ function on(id, event, resultId, action) {
 
 /**
  * @param {() => string} chosenRing
+ * @returns {Promise<Node[]>}
+ */
+async function makePlan(chosenRing) {
+  const [ring, topology] = [chosenRing(), text.value];
+  /** @type {Plan} */
+  const plan = await call(ringPath(ring, "/plan"), { method: "POST", body: topology });
+  if (text.value !== topology || chosenRing() !== ring) return [];
+  planned = { ring, topology, plan };
+  apply.disabled = plan.unchanged || plan.problems.length > 0;
+  return views.plan(plan);
+}
+
+/**
+ * @param {() => string} chosenRing
  * @returns {void}
  */
 export function wireForms(chosenRing) {
   text.addEventListener("input", forgetPlan);
   byId("reload", Element).addEventListener("click", () => loadTopology(chosenRing()));
 
-  on("topology", "submit", "plan-result", async () => {
-    const [ring, topology] = [chosenRing(), text.value];
-    /** @type {Plan} */
-    const plan = await call(ringPath(ring, "/plan"), { method: "POST", body: topology });
-    if (text.value !== topology || chosenRing() !== ring) return [];
-    planned = { ring, topology, plan };
-    apply.disabled = plan.unchanged || plan.problems.length > 0;
-    return views.plan(plan);
-  });
+  on("topology", "submit", "plan-result", () => makePlan(chosenRing));
 
   on("apply", "click", "plan-result", async () => {
     if (!planned) return [];
     const { ring, topology, plan } = planned;
     forgetPlan();
     const query = new URLSearchParams({ requested_by: "console", reason: byId("reason", HTMLInputElement).value });
-    const headers = { "If-Match": plan.running ? "*" : `"${plan.ring_version}"` };
-    /** @type {{id?: number}} */
-    const { id } = await call(ringPath(ring, `/topology?${query}`), { method: "PUT", body: topology, headers });
-    return [say("good", id ? `Operation ${id} has started.` : "There was nothing to do.")];
+    // A control of protocol 1 gives no tag.
+    const headers = { "If-Match": `"${plan.tag ?? plan.ring_version}"` };
+    try {
+      /** @type {{id?: number}} */
+      const { id } = await call(ringPath(ring, `/topology?${query}`), { method: "PUT", body: topology, headers });
+      return [say("good", id ? `Operation ${id} has started.` : "There was nothing to do.")];
+    } catch (error) {
+      if (!(error instanceof Error) || error.cause !== "precondition_failed") throw error;
+      const refusal = "The ring has changed since that plan was made, so nothing was applied. This is the plan now.";
+      return [say("bad", refusal), ...(await makePlan(chosenRing))];
+    }
   });
 
   on("operations", "click", "order-result", async ({ target }) => {

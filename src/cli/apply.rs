@@ -1,4 +1,4 @@
-//! Plans and applies a topology file. What is applied is bound to the version that was shown.
+//! Plans and applies a topology file. What is applied is bound to the plan that was shown.
 
 use anyhow::{Context, Result, bail};
 use http::{Method, header};
@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     protocol::{
-        Code,
+        ApiError, Code,
         object::quoted,
         ring::{Applied, Plan, PlannedPnode},
         topology::{Topology, parse},
@@ -29,7 +29,7 @@ pub(super) struct Arguments {
     start: Start,
 }
 
-fn from_toml(text: &str) -> Result<Topology, crate::protocol::ApiError> {
+fn from_toml(text: &str) -> Result<Topology, ApiError> {
     let locate = |error: toml::de::Error| {
         let line =
             error.span().and_then(|span| text.get(..span.start)).map_or(1, |before| before.matches('\n').count() + 1);
@@ -88,13 +88,18 @@ pub(super) async fn apply(session: &Session, Arguments { file, yes, start }: Arg
     if needs_consent && !yes && !["y", "yes"].contains(&&*ask("Apply this? [y/N]")?.to_lowercase()) {
         bail!("nothing was changed; answer y, or pass --yes");
     }
-    let mut call = start.on(Call::new(Method::PUT, session.path("/topology")).json(&topology));
-    // A running operation changes the version all the time, and then only URLs can differ.
-    if plan.running.is_none() {
-        call = call.header(header::IF_MATCH, &quoted(&plan.ring_version.to_string()));
-    }
-    match session.slow_call(call).await? {
-        Applied::Started(operation) => start.follow(session, *operation).await,
-        Applied::Unchanged(unchanged) => session.show(&unchanged, |_| Ok(())),
+    // A control of protocol 1 gives no tag.
+    let basis = if plan.tag.is_empty() { plan.ring_version.to_string() } else { plan.tag };
+    let call =
+        Call::new(Method::PUT, session.path("/topology")).json(&topology).header(header::IF_MATCH, &quoted(&basis));
+    match session.slow_call(start.on(call)).await {
+        Ok(Applied::Started(operation)) => start.follow(session, *operation).await,
+        Ok(Applied::Unchanged(unchanged)) => session.show(&unchanged, |_| Ok(())),
+        Err(error) if error.downcast_ref::<ApiError>().is_some_and(|error| error.code == Code::PreconditionFailed) => {
+            note("the ring has changed since that plan was made, so nothing was applied; this is the plan now:");
+            shown_plan(session, &topology, !yes).await?;
+            Err(error.context("nothing was changed"))
+        }
+        Err(error) => Err(error),
     }
 }

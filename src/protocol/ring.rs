@@ -131,6 +131,10 @@ impl From<Location<'_>> for Lookup {
 pub(crate) struct Plan {
     /// The version that the plan was made for. It is 0 for a new ring.
     pub ring_version: RingVersion,
+    /// Send this as `If-Match`, in quotes, to apply the topology only if this plan still holds. Unlike
+    /// the version, it outlasts the steps of a running operation.
+    #[serde(default)]
+    pub tag: String,
     /// Applying it would do nothing.
     pub unchanged: bool,
     /// An operation that is already bringing the ring to this topology.

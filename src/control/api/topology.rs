@@ -8,7 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::{Asking, Reply, Shared, Started, started};
 use crate::{
     control::{
-        intent::{self, Present, Submission},
+        intent::{self, Precondition, Present, Submission},
         recovery,
         store::rings,
     },
@@ -49,7 +49,7 @@ pub(super) async fn get_topology(control: Shared, Path(name): Path<String>) -> R
         ("ring" = String, Path),
         (
             "If-Match" = Option<String>, Header, nullable = false,
-            description = "The ring version that was planned for, in quotes"
+            description = "The plan's `tag`, or the ring version that was planned for, in quotes"
         ),
         Asking
     ),
@@ -65,15 +65,19 @@ pub(super) async fn put_topology(
     headers: HeaderMap,
     body: Raw,
 ) -> Result<Response, ApiError> {
-    let version = |value: &http::HeaderValue| value.to_str().ok()?.trim_matches('"').parse().ok().map(RingVersion);
-    let not_a_version = || Code::PreconditionFailed.because("If-Match must be one ring version, such as \"7\"");
-    let if_version = headers
+    let parse = |value: &http::HeaderValue| match value.to_str().ok()?.trim_matches('"') {
+        tag if tag.starts_with("plan-") => Some(Precondition::Tag(tag.into())),
+        version => version.parse().ok().map(RingVersion).map(Precondition::Version),
+    };
+    let malformed =
+        || Code::PreconditionFailed.because("If-Match must be a plan's tag or one ring version, such as \"7\"");
+    let precondition = headers
         .get(header::IF_MATCH)
         .filter(|value| *value != "*")
-        .map(|value| version(value).ok_or_else(not_a_version))
+        .map(|value| parse(value).ok_or_else(malformed))
         .transpose()?;
     let (author, tuning) = asking.split()?;
-    match intent::apply(&control, &name, Submission { topology: read(body)?, if_version, tuning, author }).await? {
+    match intent::apply(&control, &name, Submission { topology: read(body)?, precondition, tuning, author }).await? {
         Some(id) => Ok(started(&control, id).await.into_response()),
         None => Ok(Json(Unchanged { unchanged: true }).into_response()),
     }

@@ -10,6 +10,7 @@ pub(super) use create::{NewRing, import_layout};
 use itertools::Itertools;
 pub(super) use plan::plan;
 use tokio::task::block_in_place;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Control, preflight,
@@ -26,6 +27,7 @@ use crate::{
     postgres::Connection,
     protocol::{
         ApiError, Code,
+        error::to_json,
         operation::{OperationId, OperationState, Tuning},
         topology::{PnodeSpec, Topology, Urls},
     },
@@ -142,13 +144,39 @@ fn busy(other: &Record) -> ApiError {
     ))
 }
 
-fn check_version(wanted: Option<RingVersion>, actual: RingVersion) -> Result<(), ApiError> {
-    let stale = |wanted| {
-        Code::PreconditionFailed.because(format!(
+/// What a caller planned against.
+pub(super) enum Precondition {
+    Version(RingVersion),
+    /// The `tag` of a plan.
+    Tag(String),
+}
+
+/// All that a plan for `topology` depends on. Moves depend on the whole ring, and anything else only
+/// on the topology that it would replace.
+fn plan_tag(present: Option<&Present>, topology: &Topology) -> String {
+    let basis = present.map(|present| {
+        let may_move = !matches!(present.change_to(topology), Ok(Change::None | Change::Urls));
+        (present.ring.id(), &present.intent, may_move.then(|| present.ring.version()))
+    });
+    format!("plan-{:016x}", xxh3_64(&to_json(&basis)))
+}
+
+fn check_precondition(
+    wanted: Option<&Precondition>,
+    present: Option<&Present>,
+    topology: &Topology,
+) -> Result<(), ApiError> {
+    let actual = present.map(|present| present.ring.version()).unwrap_or_default();
+    match wanted {
+        Some(Precondition::Version(wanted)) if *wanted != actual => Err(Code::PreconditionFailed.because(format!(
             "the plan was made for ring version {wanted}, and the ring is now at {actual}; plan again"
-        ))
-    };
-    wanted.filter(|wanted| *wanted != actual).map_or(Ok(()), |wanted| Err(stale(wanted)))
+        ))),
+        Some(Precondition::Tag(wanted)) if *wanted != plan_tag(present, topology) => Err(Code::PreconditionFailed
+            .because(format!(
+                "the ring has changed since the plan was made, and is now at version {actual}; plan again"
+            ))),
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn inherit(topology: &mut Topology, present: Option<&Present>) -> Result<(), ApiError> {
@@ -158,7 +186,7 @@ pub(super) fn inherit(topology: &mut Topology, present: Option<&Present>) -> Res
 
 pub(super) struct Submission {
     pub topology: Topology,
-    pub if_version: Option<RingVersion>,
+    pub precondition: Option<Precondition>,
     pub tuning: Tuning,
     pub author: Author,
 }
@@ -169,22 +197,26 @@ pub(super) async fn apply(
     name: &str,
     submission: Submission,
 ) -> Result<Option<OperationId>, ApiError> {
-    let Submission { topology: given, if_version, tuning, author } = submission;
+    let Submission { topology: given, precondition, tuning, author } = submission;
     for _ in 0..4 {
         let (present, mut topology) = (Present::read(control, name).await?, given.clone());
         inherit(&mut topology, present.as_ref())?;
         let Some(checked) = present else {
-            check_version(if_version, RingVersion(0))?;
+            check_precondition(precondition.as_ref(), None, &topology)?;
             match NewRing::even(name, topology)?.create(control, tuning, &author).await {
                 Err(error) if error.code == Code::Conflict => continue,
                 created => return created.map(Some),
             }
         };
-        let (change, running) = (checked.change_to(&topology)?, checked.running.as_ref().map(|record| record.shown.id));
-        if change == Change::None && running.is_some() {
+        let (change, running) = (checked.change_to(&topology), checked.running.as_ref().map(|record| record.shown.id));
+        if change == Ok(Change::None) && running.is_some() {
             return Ok(running);
         }
-        check_version(if_version, checked.ring.version())?;
+        // A stale tag is the better answer, since it makes its caller plan again.
+        if change.is_ok() || matches!(precondition, Some(Precondition::Tag(_))) {
+            check_precondition(precondition.as_ref(), Some(&checked), &topology)?;
+        }
+        let change = change?;
         if change == Change::None {
             return Ok(None);
         }
@@ -194,11 +226,11 @@ pub(super) async fn apply(
         let transaction = control.database.begin().await?;
         let now = Present::lock(control, &transaction, name).await?;
         if (&now.intent, now.ring.header()) != (&checked.intent, checked.ring.header())
-            || now.change_to(&topology)? != change
+            || now.change_to(&topology).as_ref() != Ok(&change)
         {
             continue;
         }
-        check_version(if_version, now.ring.version())?;
+        check_precondition(precondition.as_ref(), Some(&now), &topology)?;
         let (summary, edit) = (
             plan::describe(&now.intent, &topology).join("; "),
             Edit { header: Some(now.header_for(&topology)), ..Edit::default() },

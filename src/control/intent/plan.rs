@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use itertools::{EitherOrBoth, Itertools};
 use tokio::task::block_in_place;
 
-use super::{Change, NewRing, Present, inherit};
+use super::{Change, NewRing, Present, inherit, plan_tag};
 use crate::{
     control::{Control, preflight::Findings, sizes},
     placement::{Edit, Ring, RingVersion, planner, planner::Move, reshape},
@@ -103,6 +103,7 @@ pub(in crate::control) async fn plan(
 ) -> Result<Plan, ApiError> {
     let present = Present::read(control, name).await?;
     inherit(&mut topology, present.as_ref())?;
+    let tag = plan_tag(present.as_ref(), &topology);
     let Some(present) = present else {
         let new = NewRing::even(name, topology)?;
         let (findings, changes) = (
@@ -110,6 +111,7 @@ pub(in crate::control) async fn plan(
             vec![format!("create ring {name} with {} vnodes", new.entries.len())],
         );
         return Ok(Plan {
+            tag,
             pnodes: tally(None, &new.ring(RingVersion::FIRST)?),
             changes,
             problems: findings.problems,
@@ -134,6 +136,7 @@ pub(in crate::control) async fn plan(
     };
     let mut plan = Plan {
         ring_version: present.ring.version(),
+        tag,
         unchanged: change == Change::None && running.is_none(),
         running,
         moves: moves.iter().map(describe_move).collect(),
