@@ -5,10 +5,10 @@ use itertools::Itertools;
 
 use super::shard::ShardClient;
 use crate::{
-    placement::{Point, PointRange, Ring, RingVersion},
+    placement::{Key, Point, PointRange, Ring, RingVersion},
     protocol::{
         ApiError,
-        batch::{Outcome, Write},
+        batch::{Outcome, Read, Write},
         shard::{Chunk, Pull},
     },
     transport::endpoints::Directory,
@@ -39,6 +39,29 @@ pub(crate) async fn scan(
     Ok(Chunk { next: chunk.next.or(range.after(end).map(PointRange::start)), rows: chunk.rows })
 }
 
+/// Sends each owner its share of the items, and gives their outcomes in the order of the items.
+async fn scatter<T, F: Future<Output = Vec<Outcome>>>(
+    directory: &Directory,
+    ring: &Ring,
+    items: impl Iterator<Item = (Point, T)>,
+    send: impl Fn(ShardClient, Vec<T>) -> F,
+) -> Vec<Outcome> {
+    let shares =
+        items.enumerate().map(|(at, (point, item))| (ring.locate_point(point).index, (at, item))).into_group_map();
+    let sends = shares.into_iter().map(|(owner, share)| {
+        let (positions, items): (Vec<_>, Vec<_>) = share.into_iter().unzip();
+        let outcomes = send(ShardClient::of(directory, ring, &ring.pnodes()[owner]), items);
+        async move { positions.into_iter().zip(outcomes.await) }
+    });
+    join_all(sends).await.into_iter().flatten().sorted_by_key(|(at, _)| *at).map(|(_, outcome)| outcome).collect()
+}
+
+/// Gives an outcome for each key, in order.
+pub(crate) async fn read(directory: &Directory, ring: &Ring, keys: &[&Key]) -> Vec<Outcome> {
+    let reads = keys.iter().map(|key| (key.point(), Read { key: (*key).clone(), trace: String::new() })).collect_vec();
+    scatter(directory, ring, reads.into_iter(), |shard, reads| async move { shard.read(reads).await }).await
+}
+
 /// Gives an outcome for each write, in order. Writes to one key apply in order too.
 pub(crate) async fn write(
     directory: &Directory,
@@ -46,11 +69,6 @@ pub(crate) async fn write(
     writes: &[Write],
     under: Option<RingVersion>,
 ) -> Vec<Outcome> {
-    let owner = |point: Point| ring.locate_point(point).index;
-    let groups = (0..writes.len()).into_group_map_by(|at| owner(writes[*at].key.point()));
-    let sends = groups.into_iter().map(|(index, positions)| async move {
-        let items = positions.iter().map(|at| writes[*at].clone()).collect();
-        positions.into_iter().zip(ShardClient::of(directory, ring, &ring.pnodes()[index]).write(items, under).await)
-    });
-    join_all(sends).await.into_iter().flatten().sorted_by_key(|(at, _)| *at).map(|(_, outcome)| outcome).collect()
+    let writes = writes.iter().map(|write| (write.key.point(), write.clone())).collect_vec();
+    scatter(directory, ring, writes.into_iter(), |shard, writes| async move { shard.write(writes, under).await }).await
 }

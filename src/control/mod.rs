@@ -15,6 +15,7 @@ mod metrics;
 mod moves;
 mod preflight;
 mod recovery;
+mod replaced;
 mod requests;
 mod ring_cache;
 mod runner;

@@ -235,6 +235,10 @@ pub(crate) struct Replaced {
     pub doc_text: String,
     /// The document that took its place, or null after a delete.
     pub replaced_by_text: Option<String>,
+    /// The key's document now, or null if it has none. Free nothing that this names.
+    #[serde(default)]
+    #[schema(required)]
+    pub present_text: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

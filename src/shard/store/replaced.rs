@@ -40,6 +40,7 @@ pub(in crate::shard) async fn page(
         etag: quoted(row.get(5)),
         doc_text: text(row.get(6)),
         replaced_by_text: row.get::<_, Option<&[u8]>>(7).map(text),
+        present_text: None,
     };
     Ok(db.query(sql, &[&after, &i64::from(limit)]).await?.iter().map(entry).collect())
 }
