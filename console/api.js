@@ -6,7 +6,7 @@
  * @typedef {{id: string, group: string, primary: boolean, assigned: number[]}} Manager
  * @typedef {{name: string, backend: string, version: number, vnode_count: number, pnodes: Pnode[],
  *   states: Record<string, number>, unwell: Record<string, string>, proxies: ProxySession[]}} Ring
- * @typedef {{trouble: string[], rings: Ring[], managers: Manager[], operations: Operation[]}} Health
+ * @typedef {{trouble: string[], warnings?: string[], rings: Ring[], managers: Manager[], operations: Operation[]}} Health
  * @typedef {{moves_total: number, moves_done: number, rows_copied: number, rows_per_second: number,
  *   fraction: number, eta_seconds: number | null}} Progress
  * @typedef {{id: number, ring: string, kind: string, state: string, detail: string, reason: string,

@@ -31,7 +31,7 @@ async function choose(ring) {
 async function refreshRing() {
   /** @type {Health} */
   const health = await call("v1/health");
-  const troubles = health.trouble.slice(0, 8).map((trouble) => say("bad", trouble));
+  const troubles = [...health.trouble, ...(health.warnings ?? [])].slice(0, 8).map((trouble) => say("bad", trouble));
   show("trouble", ...(troubles.length > 0 ? troubles : [say("good", "All is well.")]));
   show("managers", views.managers(health.managers));
   show("ring", ...health.rings.map(({ name }) => element("option", {}, name)));

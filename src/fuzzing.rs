@@ -12,7 +12,7 @@ use crate::{
         listing::Answer,
         object::{Conditions, check_doc},
         path,
-        shard::{Changes, Chunk, Summary},
+        shard::{Changes, Chunk, Round, Summary},
         text,
         topology::parse,
         wire::Wire,
@@ -64,7 +64,12 @@ pub fn parse_anything(input: &[u8]) -> bool {
                 | round_trip::<Vec<Outcome>>(input)
                 | round_trip::<Answer>(input)
         }
-        4 => round_trip::<Chunk>(input) | round_trip::<Changes>(input) | round_trip::<Summary>(input),
+        4 => {
+            round_trip::<Chunk>(input)
+                | round_trip::<Changes>(input)
+                | round_trip::<Round>(input)
+                | round_trip::<Summary>(input)
+        }
         5 => Ring::from_fash(text).map(|ring| use_ring(&ring)).is_ok(),
         6 => Manifest::parse(input).is_ok(),
         7 => line::parse(input).is_ok(),

@@ -1,12 +1,14 @@
 //! Commands on one pnode.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 use http::Method;
 use serde_json::json;
 
 use super::{
     operation::{Start, signed},
-    output::{count, line, table},
+    output::{count, line, note, table},
     session::Session,
 };
 use crate::{
@@ -23,6 +25,9 @@ pub(super) enum Command {
         /// Go ahead. Without this, nothing changes
         #[arg(long)]
         accept_data_loss: bool,
+        /// Refuse any outcome but the one in this report
+        #[arg(long, value_name = "ID")]
+        if_report: Option<String>,
         /// Give its ranges to the other pnodes and remove it, even if its database answers
         #[arg(long, conflicts_with = "url")]
         give_away: bool,
@@ -66,20 +71,35 @@ pub(super) async fn run(session: &Session, command: Command) -> Result<()> {
                 line(format_args!("pnode {name} is at {}, from ring version {}", urls.join(", "), ring.version))
             })
         }
-        Command::Recover { name, accept_data_loss, give_away, ignore_silent, url, start } => {
-            let request = RecoverPnode { accept_data_loss, give_away, ignore_silent, url: url.map(Into::into) };
-            let mut report: Recovery = session
-                .slow_call(
-                    start.on(Call::post(session.path(&format!("/pnodes/{}/recover", segment(&name)))).json(&request)),
-                )
-                .await?;
+        Command::Recover { name, accept_data_loss, if_report, give_away, ignore_silent, url, start } => {
+            let may_wait = accept_data_loss && !give_away && if_report.is_none() && url.is_none();
+            let request =
+                RecoverPnode { accept_data_loss, give_away, ignore_silent, url: url.map(Into::into), if_report };
+            let call = Call::post(session.path(&format!("/pnodes/{}/recover", segment(&name)))).json(&request);
+            let mut answer = std::pin::pin!(session.slow_call::<Recovery>(start.on(call)));
+            let mut report = match tokio::time::timeout(Duration::from_secs(4), &mut answer).await {
+                Ok(report) => report,
+                Err(_) => {
+                    if may_wait {
+                        note(format_args!(
+                            "if pnode {name} stays silent for 30 s, its ranges are given away, even if you leave now"
+                        ));
+                    }
+                    answer.await
+                }
+            }?;
             let operation = report.operation.take();
             if operation.is_none() || !session.json {
                 session.show(&report, |report| show(&name, report))?;
             }
             match operation {
                 Some(operation) => start.follow(session, operation).await,
-                None => bail!("nothing was changed; to go ahead, add --accept-data-loss"),
+                // A control of protocol 1 gives no id.
+                None if report.id.is_empty() => bail!("nothing was changed; to go ahead, add --accept-data-loss"),
+                None => bail!(
+                    "nothing was changed; to go ahead with just this, add --accept-data-loss --if-report {}",
+                    report.id
+                ),
             }
         }
     }

@@ -79,11 +79,13 @@ fn show_ring(RingHealth { ring, states, unwell, proxies }: &RingHealth, in_full:
 }
 
 fn show(health: &Health, chosen: &str) -> Result<()> {
-    if health.trouble.is_empty() {
+    if health.trouble.is_empty() && health.warnings.is_empty() {
         line("all is well")?;
     }
     health.trouble.iter().take(ROWS).try_for_each(|trouble| output::alarm(format_args!("TROUBLE: {trouble}")))?;
     and_more(health.trouble.len(), "troubles")?;
+    health.warnings.iter().take(ROWS).try_for_each(|warning| output::alarm(format_args!("WARNING: {warning}")))?;
+    and_more(health.warnings.len(), "warnings")?;
     line("")?;
     for ring in health.rings.iter().sorted_by_key(|ring| ring.ring.name != chosen).take(ROWS) {
         show_ring(ring, ring.ring.name == chosen || health.rings.len() == 1)?;

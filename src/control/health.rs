@@ -8,15 +8,16 @@ use jiff::{SignedDuration, Timestamp};
 use super::{
     Control, barrier,
     store::{
+        doubts,
         operations::{self, Record},
         rings, sessions,
     },
-    survey::survey,
+    survey::{Survey, survey},
 };
 use crate::protocol::{
     self, ApiError,
     cluster::{Health, RingHealth},
-    operation::{HoldCode, OperationState},
+    operation::OperationState,
 };
 
 /// How long a proxy may take over a version before it counts as lagging.
@@ -28,21 +29,18 @@ fn protocol_trouble(who: &str, theirs: u32) -> Option<String> {
     })
 }
 
-async fn ring_health(control: &Arc<Control>, name: String) -> Result<(RingHealth, Vec<String>), ApiError> {
+/// The ring, its trouble and its warnings.
+async fn ring_health(control: &Arc<Control>, name: String) -> Result<(RingHealth, Vec<String>, Vec<String>), ApiError> {
     let (_, ring) = control.ring(&name).await?;
-    let (unwell, roll) = tokio::try_join!(survey(control, &name, false), barrier::roll_call(control, ring.id()))?;
+    let (Survey { unwell, warnings }, roll) =
+        tokio::try_join!(survey(control, &name, false), barrier::roll_call(control, ring.id()))?;
     let db = control.database.connect().await?;
     let row = rings::find(&db, &name).await?.ok_or_else(|| rings::not_found(&name))?;
 
-    let mut trouble = Vec::from_iter(row.head.check_running().err().map(|error| error.message));
-    for (pnode, fault) in &unwell {
-        let lost =
-            matches!(fault.hold, Some(HoldCode::ForeignIdentity | HoldCode::ShardRestored | HoldCode::FenceMismatch));
-        trouble.push(
-            fault.message.clone()
-                + &if lost { format!("; see `ringway pnode recover {pnode}`") } else { String::new() },
-        );
-    }
+    let watch = doubts::all(&db).await?.into_iter().find(|doubt| doubt.ring == name && !doubt.is_stopped);
+    let detail = watch.map_or_else(String::new, |doubt| format!("; {}", doubt.detail));
+    let mut trouble = Vec::from_iter(row.head.check_running().err().map(|error| error.message + &detail));
+    trouble.extend(unwell.values().map(|fault| fault.message.clone()));
     for (proxy, answered) in &roll {
         let (who, lags) = (
             format!("proxy {}", proxy.id),
@@ -79,7 +77,8 @@ async fn ring_health(control: &Arc<Control>, name: String) -> Result<(RingHealth
         unwell,
         proxies: roll.into_iter().map(|(proxy, _)| proxy).collect(),
     };
-    Ok((health, trouble.into_iter().map(|what| format!("ring {name}: {what}")).collect()))
+    let of_ring = |lines: Vec<String>| lines.into_iter().map(|what| format!("ring {name}: {what}")).collect();
+    Ok((health, of_ring(trouble), of_ring(warnings)))
 }
 
 fn operation_trouble(record: &Record) -> Option<String> {
@@ -107,7 +106,8 @@ pub(super) async fn health(control: &Arc<Control>) -> Result<Health, ApiError> {
     let present = stream::iter(checks).buffered(4).filter(|checked| {
         std::future::ready(!checked.as_ref().is_err_and(|error| error.code == protocol::Code::RingNotFound))
     });
-    let (rings, troubles): (Vec<_>, Vec<_>) = present.try_collect::<Vec<_>>().await?.into_iter().unzip();
+    let (rings, troubles, warnings): (Vec<_>, Vec<_>, Vec<_>) =
+        present.try_collect::<Vec<_>>().await?.into_iter().collect();
 
     let db = control.database.connect().await?;
     let (records, managers) = (operations::unfinished(&db, None).await?, sessions::managers(&db).await?);
@@ -127,5 +127,11 @@ pub(super) async fn health(control: &Arc<Control>) -> Result<Health, ApiError> {
             seen.url, seen.ring
         ));
     }
-    Ok(Health { trouble, rings, managers, operations: records.into_iter().map(|record| record.shown).collect() })
+    Ok(Health {
+        trouble,
+        warnings: warnings.concat(),
+        rings,
+        managers,
+        operations: records.into_iter().map(|record| record.shown).collect(),
+    })
 }

@@ -8,18 +8,18 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Control,
     assignment::spread,
-    runner,
-    store::{events, retention, sessions},
+    pulse, runner,
+    store::{doubts, events, retention, sessions},
     survey,
 };
 use crate::{
-    protocol::{ApiError, Code},
+    protocol::{ApiError, Code, pulse::INTERVAL},
     sabotage,
     transport::Complaint,
 };
@@ -35,6 +35,8 @@ pub(super) async fn run(control: &Arc<Control>) -> Result<Infallible, String> {
         tokio::spawn(follow_rings(Arc::clone(control))),
         tokio::spawn(work(Arc::clone(control))),
         tokio::spawn(patrol(Arc::clone(control))),
+        tokio::spawn(advance_pulses(Arc::clone(control))),
+        tokio::spawn(settle_doubts(Arc::clone(control))),
         tokio::spawn(truncate(Arc::clone(control))),
     ];
     let _loops = loops.map(AbortOnDropHandle::new);
@@ -51,6 +53,7 @@ async fn hold_session(control: &Control) -> Result<Infallible, String> {
     loop {
         let beat = async {
             let db = control.heartbeat.connect().await?;
+            doubts::begin_where_lineage_changed(&db).await?;
             if !sessions::beat(&db, &control.incarnation).await?
                 && !sessions::join(&db, &control.me, &control.incarnation, &control.settings.group, !has_joined).await?
             {
@@ -145,6 +148,23 @@ async fn patrol(control: Arc<Control>) -> Infallible {
             survey::stand_down(&mut known);
             sleep(TICK).await;
         }
+    }
+}
+
+async fn advance_pulses(control: Arc<Control>) -> Infallible {
+    let mut complaint = Complaint::default();
+    loop {
+        let next = Instant::now() + INTERVAL;
+        complaint.note("advance the pulses", &pulse::advance_group(&control).await);
+        sleep_until(next).await;
+    }
+}
+
+async fn settle_doubts(control: Arc<Control>) -> Infallible {
+    let (mut complaint, mut watches) = (Complaint::default(), HashMap::new());
+    loop {
+        complaint.note("look for another control", &pulse::settle_doubts(&control, &mut watches).await);
+        sleep(TICK).await;
     }
 }
 

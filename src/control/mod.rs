@@ -1,6 +1,7 @@
 //! The ring service and the orchestrator. All of its state is in PostgreSQL: any number of these
 //! may run, each serves the whole API, and any may be killed or frozen.
 
+mod addresses;
 mod api;
 mod assignment;
 mod barrier;
@@ -9,11 +10,13 @@ mod health;
 mod intent;
 mod job;
 pub(crate) mod jobs;
+mod kept;
 mod manager;
 mod meter;
 mod metrics;
 mod moves;
 mod preflight;
+mod pulse;
 mod recovery;
 mod replaced;
 mod requests;

@@ -7,17 +7,16 @@ use itertools::Itertools;
 
 use super::{
     Control,
+    addresses::{self, Proof},
     shards::{AT_ONCE, INSPECT_TIMEOUT, accepts_connections, judge},
-    store::members,
+    store::members::{self, Member},
 };
 use crate::{
-    client::shard::ShardClient,
     placement::{Backend, Header},
     protocol::{
         self, ApiError, Code,
-        batch::Addressee,
         fence::Hold,
-        shard::{Expected, Inspect, Inspection},
+        shard::{Inspect, Inspection},
     },
 };
 
@@ -33,23 +32,6 @@ impl Findings {
     pub fn passed(self) -> Result<Self, ApiError> {
         if self.problems.is_empty() { Ok(self) } else { Err(Code::PreflightFailed.listing(self.problems)) }
     }
-}
-
-pub(super) async fn inspect(
-    control: &Control,
-    pnode: &str,
-    urls: &[String],
-    expected: Option<&Expected>,
-) -> Result<Inspection, ApiError> {
-    let shard = ShardClient::new(&control.directory, Addressee { ring_id: String::new(), pnode: pnode.into() }, urls);
-    shard.inspect(&Inspect { expected: expected.cloned(), witness: None }, INSPECT_TIMEOUT).await.map_err(|error| {
-        match error.code {
-            Code::NotFound | Code::MethodNotAllowed | Code::Other => {
-                error.code.because(format!("pnode {pnode}: {} is not a ringway shard", urls.join(", ")))
-            }
-            _ => error,
-        }
-    })
 }
 
 /// Why a database that the ring does not know yet cannot join it.
@@ -80,40 +62,101 @@ pub(super) fn objection(found: &Inspection, ring: &Header, pnode: &str) -> Optio
     }
 }
 
+/// Why a database that no known address vouches for may not be the member's own.
+pub(super) fn copy_objection(found: &Inspection, member: &Member) -> Option<&'static str> {
+    let shown = found.pulse.as_ref()?;
+    if member.expected.pulse.rewind(&shown.latest).is_some() {
+        return Some("a copy of its database that lacks its latest writes");
+    }
+    let is_elsewhere = member.pulse.lineage.as_ref().is_some_and(|known| !known.same_but_for_timeline(&shown.lineage));
+    is_elsewhere.then_some("a copy of its database, which may lack its latest writes")
+}
+
+/// Checks that new addresses lead to the one live database, and not to a copy with the same ids.
+async fn examine_new_addresses(
+    control: &Control,
+    name: &str,
+    good: &[(&str, Inspection)],
+    known_urls: &[String],
+    member: Option<&Member>,
+    findings: &mut Findings,
+) {
+    let is_known = |url: &str| known_urls.iter().any(|known| known == url);
+    if good.iter().all(|(url, _)| is_known(url)) {
+        return;
+    }
+    let proof = addresses::prove_one_database(control, name, &good.iter().map(|(url, _)| *url).collect_vec()).await;
+    match proof {
+        Ok(Proof::Same) if good.iter().any(|(url, _)| is_known(url)) => return,
+        Ok(Proof::Same) => {}
+        Ok(Proof::Untested) => findings
+            .warnings
+            .push(format!("pnode {name}: a shard of protocol 1 cannot show that its addresses lead to one database")),
+        Ok(Proof::Different(problem)) => return findings.problems.push(format!("pnode {name}: {problem}")),
+        Err(error) => return findings.problems.push(error.message),
+    }
+    findings.problems.extend(good.iter().filter(|(url, _)| !is_known(url)).filter_map(|(url, found)| {
+        let what = copy_objection(found, member?)?;
+        Some(format!("pnode {name}: {url} leads to {what}; if the original is gone, see `ringway pnode recover {name} --url {url}`"))
+    }));
+}
+
 async fn examine(
     control: &Control,
     old: Option<&Header>,
     new: &Header,
     name: &str,
-    expected: Option<&Expected>,
+    member: Option<&Member>,
 ) -> Findings {
-    let (mut findings, urls) = (Findings::default(), new.pnode(name).map_or(&[][..], |pnode| &pnode.urls));
+    let [known_urls, urls] =
+        [old, Some(new)].map(|header| header.and_then(|it| it.pnode(name)).map_or(&[][..], |pnode| &pnode.urls));
+    let (mut findings, expected) = (Findings::default(), member.map(|member| &member.expected));
+    let request = &Inspect { expected: expected.cloned(), ..Inspect::default() };
     let look = |url| async move {
         match new.backend {
-            Backend::Store => inspect(control, name, std::slice::from_ref(url), expected)
+            Backend::Store => addresses::inspect(control, name, url, request, INSPECT_TIMEOUT)
                 .await
                 .map(Some)
                 .map_err(|error| error.message),
-            Backend::Http => accepts_connections(control, std::slice::from_ref(url))
+            Backend::Http => accepts_connections(control, &[url.to_owned()])
                 .await
                 .map(|()| None)
                 .map_err(|why| format!("pnode {name}: {why}")),
         }
     };
-    let answers = join_all(urls.iter().map(look)).await;
+    // An address that is being dropped can still vouch for its successor.
+    let has_new = new.backend == Backend::Store && urls.iter().any(|url| !known_urls.contains(url));
+    let dropped = known_urls.iter().filter(|url| has_new && !urls.contains(url)).cloned().collect_vec();
+    let (answers, witnesses) = tokio::join!(
+        join_all(urls.iter().map(String::as_str).map(look)),
+        addresses::inspect_each(control, name, &dropped, request, INSPECT_TIMEOUT)
+    );
+    let is_own = |found: &Inspection| expected.is_some_and(|expected| judge(found, expected).is_ok());
+    let mut good =
+        witnesses.into_iter().filter_map(|(url, found)| Some((url, found.ok().filter(is_own)?))).collect_vec();
     let any_answers = answers.iter().any(Result::is_ok);
     for (url, answer) in urls.iter().zip(answers) {
-        // A known address may be down while another answers. A new one has to prove what it is.
-        let is_known = old.and_then(|old| old.pnode(name)).is_some_and(|pnode| pnode.urls.contains(url));
         let found = match answer {
             Ok(Some(found)) => found,
             Ok(None) => continue,
+            // A known address may be down while another answers. A new one has to prove what it is.
             Err(why) => {
-                if is_known && any_answers { &mut findings.warnings } else { &mut findings.problems }.push(why);
+                if known_urls.contains(url) && any_answers { &mut findings.warnings } else { &mut findings.problems }
+                    .push(why);
                 continue;
             }
         };
         let problem = match expected {
+            Some(expected)
+                if found.identity.quarantined
+                    && !known_urls.contains(url)
+                    && found.identity.database_id == expected.database_id =>
+            {
+                Some(format!(
+                    "{url} leads to an old copy of its database, or one that was restored; if the original is gone, see \
+                 `ringway pnode recover {name} --url {url}`"
+                ))
+            }
             Some(expected) => judge(&found, expected)
                 .err()
                 .map(|fault| format!("{}; if it was lost, see `ringway pnode recover {name}`", fault.message)),
@@ -128,6 +171,10 @@ async fn examine(
             problem.or((*first != found.identity.database_id).then(|| "its URLs lead to different databases".into()));
         findings.problems.extend(problem.map(|problem| format!("pnode {name}: {problem}")));
         findings.warnings.extend(found.warnings.iter().map(|warning| format!("pnode {name}: {warning}")));
+        good.push((url, found));
+    }
+    if findings.problems.is_empty() {
+        examine_new_addresses(control, name, &good, known_urls, member, &mut findings).await;
     }
     findings
 }

@@ -7,6 +7,7 @@ use super::{
     Control,
     intent::{NewRing, Present},
     jobs::{check_mergeable, check_transition, widened},
+    pulse,
     store::{
         operations::{self, New, Record},
         rings::Author,
@@ -143,8 +144,10 @@ pub(super) async fn start(
     tuning: Tuning,
     author: &Author,
 ) -> Result<OperationId, ApiError> {
+    pulse::await_verdict(control, name).await?;
     if let OperationRequest::Clone { into, topology } = &request {
-        let (_, source) = control.ring(name).await?;
+        let (head, source) = control.ring(name).await?;
+        head.check_control()?;
         require_store(&source, "clone").and(check_transition(&source, &[PointRange::ALL], Condition::Exporting))?;
         return NewRing::clone_of(&source, into, topology)?.create(control, tuning, author).await;
     }

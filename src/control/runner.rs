@@ -60,7 +60,7 @@ async fn take_up(control: &Arc<Control>, id: OperationId, epoch: i64) -> Result<
 async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), String> {
     let work = async {
         if first {
-            survey::notice_restored_control(&job.control, &job.ring_name).await?;
+            survey::halt_if_restored(&job.control, &job.ring_name).await?;
         }
         job.ring_row().await?.head.check_running()?;
         jobs::run(job).await
@@ -74,7 +74,7 @@ async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), String> {
         Ok(detail) => stop(job, OperationState::Done, &detail, None).await,
         Err(Stop::Paused(detail)) => stop(job, OperationState::Paused, &detail, None).await,
         Err(Stop::Cancelled) => stop(job, OperationState::Cancelled, "cancelled", None).await,
-        Err(Stop::Fault(Fault { hold: Some(code), message, pnode })) => {
+        Err(Stop::Fault(Fault { hold: Some(code), message, pnode, .. })) => {
             let held =
                 Held { code, since: jiff::Timestamp::now(), next_command: next_command(job, code, pnode.as_deref()) };
             stop(job, OperationState::Held, &message, Some(held)).await

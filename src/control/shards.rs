@@ -51,7 +51,7 @@ pub(super) fn judge(found: &Inspection, expected: &Expected) -> Result<(), Fault
     if found.identity.quarantined {
         return Err(Fault::grave(
             HoldCode::ShardRestored,
-            "its database was restored from a backup, and serves nothing",
+            "its database was restored from a backup or has otherwise gone back in time, and serves nothing",
         ));
     }
     Ok(())
@@ -88,7 +88,11 @@ impl Shards {
     }
 
     fn expected(&self, pnode: &str) -> Expected {
-        self.members.get(pnode).cloned().unwrap_or_default()
+        self.members.get(pnode).map(|member| member.expected.clone()).unwrap_or_default()
+    }
+
+    fn takes_commands(&self, pnode: &str) -> bool {
+        self.members.get(pnode).is_none_or(|member| member.takes_commands)
     }
 
     /// Notes a serial without making anyone wait for it. If it is lost, the patrol notes it again.
@@ -101,9 +105,18 @@ impl Shards {
         }
     }
 
-    pub async fn direct(&self, pnode: &str, version: RingVersion, change: Change) -> Result<(), Fault> {
+    async fn direct(
+        &self,
+        pnode: &str,
+        version: RingVersion,
+        copy: Option<RingVersion>,
+        change: Change,
+    ) -> Result<(), Fault> {
+        if !self.takes_commands(pnode) {
+            return Err(Fault::passing(format!("pnode {pnode}: control is not yet sure that no other control has it")));
+        }
         let shard = self.client(pnode)?;
-        let directive = Directive { to: shard.address.clone(), expected: self.expected(pnode), version, change };
+        let directive = Directive { to: shard.address.clone(), expected: self.expected(pnode), version, change, copy };
         let Confirmed { serial } = shard
             .ask("/v1/directive", &directive, DIRECTIVE_TIMEOUT)
             .await
@@ -117,9 +130,18 @@ impl Shards {
         version: RingVersion,
         changes: impl IntoIterator<Item = (String, Change)>,
     ) -> Result<(), Fault> {
+        self.send_all(version, None, changes).await
+    }
+
+    async fn send_all(
+        &self,
+        version: RingVersion,
+        copy: Option<RingVersion>,
+        changes: impl IntoIterator<Item = (String, Change)>,
+    ) -> Result<(), Fault> {
         let sends: Vec<_> = changes
             .into_iter()
-            .map(|(pnode, change)| async move { self.direct(&pnode, version, change).await })
+            .map(|(pnode, change)| async move { self.direct(&pnode, version, copy, change).await })
             .collect();
         stream::iter(sends).buffer_unordered(AT_ONCE).try_collect().await
     }
@@ -129,8 +151,17 @@ impl Shards {
     }
 
     pub async fn fence(&self, version: RingVersion, orders: BTreeMap<String, Vec<Order>>) -> Result<(), Fault> {
+        self.fence_for_copy(version, None, orders).await
+    }
+
+    pub async fn fence_for_copy(
+        &self,
+        version: RingVersion,
+        copy: Option<RingVersion>,
+        orders: BTreeMap<String, Vec<Order>>,
+    ) -> Result<(), Fault> {
         let changes: Vec<_> = orders.into_iter().map(|(pnode, orders)| (pnode, Change::Fence(orders))).collect();
-        self.direct_all(version, changes).await
+        self.send_all(version, copy, changes).await
     }
 
     /// This also makes a restored database stop serving.
@@ -138,7 +169,8 @@ impl Shards {
         let (shard, expected) = (self.client(pnode)?, self.expected(pnode));
         let request = Inspect {
             expected: Some(expected.clone()),
-            witness: Some((self.ring.id().to_owned(), self.ring.version())),
+            witness: self.takes_commands(pnode).then(|| (self.ring.id().to_owned(), self.ring.version())),
+            pulse: None,
         };
         let found = shard.inspect(&request, timeout).await.map_err(|error| Fault::from(error).on(pnode))?;
         if found.identity.database_id == expected.database_id && found.identity.current().is_some() {
@@ -152,6 +184,14 @@ impl Shards {
         judge(&found, &self.expected(pnode))
             .map(|()| found)
             .map_err(|fault| Fault { message: format!("pnode {pnode}: {}", fault.message), ..fault }.on(pnode))
+    }
+
+    pub async fn inspect_all(&self, pnodes: &[&str], timeout: Duration) -> Result<BTreeMap<String, Inspection>, Fault> {
+        let inspect = |pnode: String| async move { self.inspect(&pnode, timeout).await.map(|found| (pnode, found)) };
+        stream::iter(pnodes.iter().map(ToString::to_string).map(inspect).collect::<Vec<_>>())
+            .buffer_unordered(AT_ONCE)
+            .try_collect()
+            .await
     }
 
     /// Checks that the pnodes are well, or if they are not shards, that they take a connection.

@@ -4,24 +4,29 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
+use itertools::Itertools;
+use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::{
-    Control, barrier,
+    Control, addresses, barrier, kept,
     metrics::UNWELL,
+    pulse,
     shards::{self, AT_ONCE, Shards},
     store::{claims, events, rings},
     work::Fault,
 };
 use crate::{
-    placement::{Backend, PointRange, Ring, RingVersion, coalesce, without},
+    placement::{Backend, Pnode, PointRange, Ring, RingVersion, coalesce, without},
     protocol::{
         ApiError,
         fence::{Command, Fence, Hold, Order},
         operation::HoldCode,
-        shard::Inspection,
+        shard::{Change, Expected, Inspect, Inspection},
     },
 };
+
+const REWIND_SHOWN_FOR: SignedDuration = SignedDuration::from_hours(24);
 
 /// A pnode's fence against the ring: where they disagree, and which copies were left behind.
 fn compare(
@@ -84,35 +89,75 @@ fn version_seen(found: &Inspection, ring: &Ring) -> RingVersion {
         .unwrap_or_default()
 }
 
-/// Halts the ring if any shard or proxy that answers has seen a later version than the database has.
-/// This comes before a process first issues a version for an operation or a request.
-pub(super) async fn notice_restored_control(control: &Arc<Control>, name: &str) -> Result<(), ApiError> {
+/// Halts the ring if any shard or proxy that answers has seen a later version than the database has,
+/// and begins a doubt if any shard has another control's pulse. This comes before a process first
+/// issues a version for an operation or a request.
+pub(super) async fn halt_if_restored(control: &Arc<Control>, name: &str) -> Result<(), ApiError> {
     let (_, ring) = control.ring(name).await?;
     let (shards, ring) = (&Shards::of(control, Arc::clone(&ring)).await?, &*ring);
-    let look = |pnode| async move {
-        shards
-            .look_at(pnode, Duration::from_millis(500))
-            .await
-            .ok()
-            .map(|found| (version_seen(&found, ring), format!("pnode {pnode}")))
-    };
-    let pnodes = stream::iter(shards.names().into_iter().map(look).collect::<Vec<_>>())
-        .buffer_unordered(4 * AT_ONCE)
-        .collect::<Vec<_>>();
-    let (pnodes, proxies) = tokio::join!(pnodes, barrier::roll_call(control, ring.id()));
+    let look = |pnode| async move { shards.look_at(pnode, Duration::from_millis(500)).await.ok() };
+    let looks =
+        stream::iter(shards.names().into_iter().map(look).collect_vec()).buffered(4 * AT_ONCE).collect::<Vec<_>>();
+    let (looks, proxies) = tokio::join!(looks, barrier::roll_call(control, ring.id()));
+    let pnodes = shards.names().into_iter().zip(looks).filter_map(|(pnode, found)| Some((pnode, found?))).collect_vec();
+    let own = pnodes
+        .iter()
+        .filter(|(pnode, found)| shards.members[*pnode].expected.database_id == found.identity.database_id);
+    let pulses = own.filter_map(|(pnode, found)| Some((*pnode, found.pulse.as_ref()?.latest))).collect_vec();
+    pulse::notice_foreign(control, ring.id(), &pulses).await?;
     let proxies = proxies?.into_iter().map(|(proxy, _)| (proxy.ring_version, format!("proxy {}", proxy.id)));
-    match pnodes.into_iter().flatten().chain(proxies).max() {
+    match pnodes.iter().map(|(pnode, found)| (version_seen(found, ring), format!("pnode {pnode}"))).chain(proxies).max()
+    {
         Some((seen, who)) => halt_if_ahead(control, ring, &who, seen).await,
         None => Ok(()),
     }
 }
 
-/// What is wrong with each pnode that has trouble. `tidy` also discards abandoned copies.
-pub(super) async fn survey(
-    control: &Arc<Control>,
-    name: &str,
-    tidy: bool,
-) -> Result<BTreeMap<String, Fault>, ApiError> {
+/// For a request that is about to change the ring or its pnodes.
+pub(super) async fn confirm_control(control: &Arc<Control>, name: &str) -> Result<(), ApiError> {
+    halt_if_restored(control, name).await?;
+    pulse::await_verdict(control, name).await?;
+    control.ring(name).await?.0.check_running()
+}
+
+/// Finds an address that leads to a bad database, while another leads to the pnode's own.
+async fn check_addresses(control: &Control, pnode: &Pnode, expected: &Expected) -> Result<(), Fault> {
+    if pnode.urls.len() < 2 {
+        return Ok(());
+    }
+    let request = Inspect { expected: Some(expected.clone()), ..Inspect::default() };
+    let answers = addresses::inspect_each(control, &pnode.name, &pnode.urls, &request, shards::INSPECT_TIMEOUT).await;
+    let (good, bad): (Vec<_>, Vec<_>) = answers
+        .iter()
+        .filter_map(|(url, found)| Some(shards::judge(found.as_ref().ok()?, expected).map(|()| *url).map_err(|_| *url)))
+        .partition_result();
+    let (Some(_), Some(url)) = (good.first(), bad.first()) else { return Ok(()) };
+    let message = format!(
+        "pnode {0}: {url} leads to a copy of its database, or to another, and requests sent there fail; point that \
+         shard at the right database, or run `ringway pnode set-url {0} {1}`",
+        pnode.name,
+        good.join(" ")
+    );
+    Err(Fault::grave(HoldCode::ForeignIdentity, message).on(&pnode.name))
+}
+
+fn with_remedy(fault: Fault, pnode: &str) -> Fault {
+    match fault.hold {
+        Some(HoldCode::ForeignIdentity | HoldCode::ShardRestored | HoldCode::FenceMismatch) => {
+            Fault { message: format!("{}; see `ringway pnode recover {pnode}`", fault.message), ..fault }
+        }
+        _ => fault,
+    }
+}
+
+pub(super) struct Survey {
+    /// What is wrong with each pnode that has trouble.
+    pub unwell: BTreeMap<String, Fault>,
+    pub warnings: Vec<String>,
+}
+
+/// `tidy` also discards abandoned copies, and lets kept rows go.
+pub(super) async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Survey, ApiError> {
     // One snapshot: a claim that is not in it can only lead to versions after this ring's.
     let (head, ring, claimed) = {
         let snapshot = control.database.snapshot().await?;
@@ -135,38 +180,52 @@ pub(super) async fn survey(
     };
     let (shards, ring, claimed) = (&Shards::of(control, Arc::clone(&ring)).await?, &*ring, &claimed);
     let runs = &tokio::task::block_in_place(|| ring.runs().collect::<Vec<_>>());
-    let sound = head.halted.is_none();
-
-    let check = |pnode: String| async move {
-        if ring.backend() == Backend::Http {
-            return shards.check(&[&pnode], false).await.err().map(|fault| (pnode, fault));
+    let sound = head.check_running().is_ok();
+    let examine = async |pnode: &str| {
+        let found = shards.inspect(pnode, shards::INSPECT_TIMEOUT).await?;
+        halt_if_ahead(control, ring, &format!("pnode {pnode}"), version_seen(&found, ring)).await?;
+        let (disagreement, leftovers) = compare(ring, runs, pnode, &found.fence, claimed);
+        if tidy && sound && !leftovers.is_empty() {
+            _ = shards.fence(ring.version(), BTreeMap::from([(pnode.to_owned(), leftovers)])).await;
         }
-        let examine = async {
-            let found = shards.inspect(&pnode, shards::INSPECT_TIMEOUT).await?;
-            halt_if_ahead(control, ring, &format!("pnode {pnode}"), version_seen(&found, ring)).await?;
-            let (disagreement, leftovers) = compare(ring, runs, &pnode, &found.fence, claimed);
-            if tidy && sound && !leftovers.is_empty() {
-                _ = shards.fence(ring.version(), BTreeMap::from([(pnode.clone(), leftovers)])).await;
-            }
-            disagreement.filter(|_| sound).map_or(Ok(()), |what| {
-                Err(Fault::grave(HoldCode::FenceMismatch, format!("pnode {pnode}: {what}")).on(&pnode))
-            })
-        };
-        examine.await.err().map(|fault| (pnode, fault))
+        match disagreement.filter(|_| sound) {
+            Some(what) => Err(Fault::grave(HoldCode::FenceMismatch, format!("pnode {pnode}: {what}")).on(pnode)),
+            None => Ok(found),
+        }
     };
-    let pnodes = ring
-        .pnodes()
-        .iter()
-        .map(|pnode| pnode.name.clone())
-        .filter(|name| ring.backend() == Backend::Http || shards.members.contains_key(name));
-    Ok(stream::iter(pnodes.collect::<Vec<_>>())
-        .map(check)
-        .buffer_unordered(AT_ONCE)
-        .collect::<Vec<_>>()
-        .await
-        .into_iter()
-        .flatten()
-        .collect())
+    let check = async |pnode: &Pnode| {
+        let name = pnode.name();
+        if ring.backend() == Backend::Http {
+            return shards.check(&[name], false).await.map(|()| None);
+        }
+        let Some(member) = shards.members.get(name) else { return Ok(None) };
+        let (addresses, found) = tokio::join!(check_addresses(control, pnode, &member.expected), examine(name));
+        let found = addresses.and(found.map_err(|fault| with_remedy(fault, name)))?;
+        match member.pulse.failure().filter(|_| sound) {
+            Some(why) => Err(Fault::passing(format!("pnode {name}: its database takes no writes: {why}"))),
+            None => Ok(Some(found)),
+        }
+    };
+    let checks =
+        stream::iter(ring.pnodes().iter().map(&check).collect_vec()).buffered(AT_ONCE).collect::<Vec<_>>().await;
+    let (mut well, mut unwell) = (BTreeMap::new(), BTreeMap::new());
+    for (pnode, checked) in ring.pnodes().iter().zip(checks) {
+        match checked {
+            Ok(found) => well.extend(found.map(|found| (pnode.name.clone(), found))),
+            Err(fault) => _ = unwell.insert(pnode.name.clone(), fault),
+        }
+    }
+    let now = Timestamp::now();
+    if tidy && sound {
+        let expiries =
+            kept::expiries(&well, claimed, now).into_iter().map(|(pnode, ranges)| (pnode, Change::Expire(ranges)));
+        _ = shards.direct_all(ring.version(), expiries.collect_vec()).await;
+    }
+    let rewinds = shards.members.iter().filter_map(|(pnode, member)| {
+        let rewind = member.pulse.rewind.as_ref().filter(|rewind| now.duration_since(rewind.to) < REWIND_SHOWN_FOR)?;
+        Some(format!("pnode {pnode}: {rewind}"))
+    });
+    Ok(Survey { unwell, warnings: rewinds.chain(kept::delays(&well, now)).collect() })
 }
 
 /// By ring and pnode.
@@ -182,7 +241,7 @@ pub(super) async fn patrol(control: &Arc<Control>, known: &mut Troubles) -> Resu
     let (names, mut now) =
         (rings::names_in_group(&control.database.connect().await?, &control.settings.group).await?, Troubles::new());
     for ring in names {
-        for (pnode, fault) in survey(control, &ring, true).await? {
+        for (pnode, fault) in survey(control, &ring, true).await?.unwell {
             if known.get(&(ring.clone(), pnode.clone())) != Some(&fault.hold) {
                 tracing::warn!(ring, "{}", fault.message);
                 events::append(

@@ -104,11 +104,18 @@ pub(super) struct Fault {
     pub hold: Option<HoldCode>,
     pub message: String,
     pub pnode: Option<String>,
+    /// The wave's copy has lost commits, and has to be made again.
+    #[serde(default)]
+    pub spoils_copy: bool,
 }
 
 impl Fault {
     pub fn passing(message: impl Into<String>) -> Self {
-        Self { hold: None, message: message.into(), pnode: None }
+        Self { hold: None, message: message.into(), pnode: None, spoils_copy: false }
+    }
+
+    pub fn lost_copy(message: impl Into<String>) -> Self {
+        Self { spoils_copy: true, ..Self::passing(message) }
     }
 
     pub fn grave(code: HoldCode, message: impl Into<String>) -> Self {
@@ -133,7 +140,7 @@ impl From<ApiError> for Fault {
             Code::Internal | Code::BadRequest => Some(HoldCode::Unexpected),
             _ => None,
         };
-        Self { hold, message: error.message, pnode: None }
+        Self { hold, message: error.message, pnode: None, spoils_copy: false }
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) struct Schema {
     pub settings: &'static str,
     /// How long to wait for any one statement.
     pub patience: Duration,
+    /// A primary that has been made read-only is still used, if it is the only host.
+    pub serves_read_only: bool,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,5 +1,5 @@
-//! Pools and migrations. A pool only ever holds connections to a server that takes writes, so
-//! after a failover it finds the new primary by itself.
+//! Pools and migrations. A pool never holds a connection to a standby, and of several hosts it uses
+//! only one that takes writes. So after a failover it finds the new primary by itself.
 
 mod connection;
 mod conninfo;
@@ -33,23 +33,29 @@ pub(crate) struct Database {
 
 impl Database {
     pub fn new(mut target: Target, schema: &'static Schema, pool_size: usize) -> Self {
-        target.config.target_session_attrs(TargetSessionAttrs::ReadWrite);
-        Self::pooled(target, schema, pool_size)
+        let has_one_host = target.config.get_hosts().len().max(target.config.get_hostaddrs().len()) == 1;
+        let takes_read_only = schema.serves_read_only && has_one_host;
+        target.config.target_session_attrs(if takes_read_only {
+            TargetSessionAttrs::Any
+        } else {
+            TargetSessionAttrs::ReadWrite
+        });
+        Self::pooled(target, schema, pool_size, false)
     }
 
     /// The same database through any host that answers, a standby included.
     pub fn any_host(&self) -> Self {
         let mut target = self.target.clone();
         target.config.target_session_attrs(TargetSessionAttrs::Any);
-        Self::pooled(target, self.schema, 2)
+        Self::pooled(target, self.schema, 2, true)
     }
 
     /// The same database, through one connection that nothing else uses.
     pub fn reserved(&self) -> Self {
-        Self::pooled(self.target.clone(), self.schema, 1)
+        Self::pooled(self.target.clone(), self.schema, 1, false)
     }
 
-    fn pooled(target: Target, schema: &'static Schema, size: usize) -> Self {
+    fn pooled(target: Target, schema: &'static Schema, size: usize, takes_standby: bool) -> Self {
         // Settings go in a statement, because PgBouncer refuses them as start-up options.
         let configure = Hook::async_fn(move |client, _| {
             Box::pin(async move {
@@ -57,8 +63,16 @@ impl Database {
                     "SET search_path = {}; SET default_transaction_isolation = 'read committed'; SET jit = off; {}",
                     schema.name, schema.settings
                 );
-                let configured = tokio::time::timeout(Duration::from_secs(5), client.batch_execute(&settings)).await;
-                configured.map_err(|_| HookError::message("it did not answer"))?.map_err(HookError::Backend)
+                let configure = async {
+                    client.batch_execute(&settings).await?;
+                    client.query_typed_one("SELECT pg_is_in_recovery()", &[]).await
+                };
+                let configured = tokio::time::timeout(Duration::from_secs(5), configure).await;
+                let is_standby: bool = configured
+                    .map_err(|_| HookError::message("it did not answer"))?
+                    .map_err(HookError::Backend)?
+                    .get(0);
+                if is_standby && !takes_standby { Err(HookError::message("it is a standby")) } else { Ok(()) }
             })
         });
         let pool =
@@ -77,6 +91,7 @@ impl Database {
         match self.pool.get().await {
             Ok(client) => Ok(Connection::new(client, self.schema.patience)),
             Err(PoolError::Backend(error)) => Err(DbError::unreachable(crate::protocol::explain(&error))),
+            Err(PoolError::PostCreateHook(HookError::Message(why))) => Err(DbError::unreachable(why.into())),
             Err(error) => Err(DbError::unreachable(error.to_string())),
         }
     }

@@ -65,7 +65,7 @@ pub(crate) enum Refusal {
     ReadOnly(RingVersion),
     #[error("an operator disabled the vnode")]
     Disabled(RingVersion),
-    #[error("the pnode's database was restored from a backup; see `ringway status`")]
+    #[error("the pnode's database was restored from a backup, or is a copy; see `ringway status`")]
     Quarantined,
     #[error("too many requests are waiting for the pnode")]
     Overloaded,

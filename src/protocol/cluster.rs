@@ -84,8 +84,11 @@ pub(crate) struct EventList {
 /// All that `ringway status` shows.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Health {
-    /// Empty if all is well.
+    /// Empty if nothing is failing.
     pub trouble: Vec<String>,
+    /// What a person should know, though nothing is failing now, such as writes lost in a failover.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     pub rings: Vec<RingHealth>,
     pub managers: Vec<Manager>,
     /// Those not yet finished.

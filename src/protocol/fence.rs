@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ApiError, Code, batch::Refusal};
 use crate::{
-    placement::{Mode, Point, PointRange, RingVersion},
+    placement::{Mode, Point, PointRange, RingVersion, coalesce, without},
     sabotage::{self, Safeguard},
 };
 
@@ -29,7 +29,7 @@ pub(crate) enum Hold {
     /// The target of a committed move: reads only.
     Adopted,
     Released,
-    /// Released, with its rows kept until a set time.
+    /// Released, with its rows kept at least until a set time.
     Kept,
     Purging,
 }
@@ -96,6 +96,11 @@ impl Standing {
         self.hold.is_whole().then(|| self.copy.filter(|_| self.hold == Hold::Kept).unwrap_or(self.version))
     }
 
+    /// Whether these are kept rows whose time has come.
+    pub fn is_due(&self, now: Timestamp) -> bool {
+        self.hold == Hold::Kept && self.until.is_some_and(|until| until <= now)
+    }
+
     pub fn logs_writes(&self) -> bool {
         self.hold == Hold::Logging && !sabotage::removed(Safeguard::ChangeLog)
     }
@@ -110,6 +115,12 @@ pub(crate) struct Interval {
     pub range: PointRange,
     #[serde(flatten)]
     pub standing: Standing,
+}
+
+impl Interval {
+    fn with(self, hold: Hold) -> Self {
+        Self { standing: Standing { hold, until: None, copy: None, ..self.standing }, ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
@@ -299,17 +310,27 @@ impl Fence {
         Ok(Self::joined(new))
     }
 
-    /// Starts the purge of kept rows whose time has come, and ends that of `emptied`, if it is
-    /// still the same purge.
-    pub fn tidied(&self, emptied: Option<Interval>, now: Timestamp) -> Self {
-        Self::joined(self.0.iter().map(|&interval| {
-            let hold = match interval.standing {
-                Standing { hold: Hold::Purging, .. } if emptied == Some(interval) => Hold::Absent,
-                Standing { hold: Hold::Kept, until: Some(until), .. } if until <= now => Hold::Purging,
-                _ => return interval,
-            };
-            Interval { standing: Standing { hold, until: None, copy: None, ..interval.standing }, ..interval }
-        }))
+    /// The ranges whose standing passes a test, in order.
+    pub fn ranges(&self, wanted: impl Fn(&Standing) -> bool) -> Vec<PointRange> {
+        coalesce(self.0.iter().filter(|interval| wanted(&interval.standing)).map(|interval| interval.range))
+    }
+
+    /// Starts the purge of the kept rows in `ranges` whose time has come.
+    pub fn expired(&self, ranges: &[PointRange], now: Timestamp) -> Self {
+        let ranges = coalesce(ranges.iter().copied());
+        let outside = without(PointRange::ALL, &ranges).into_iter().flat_map(|range| self.within(range));
+        let inside = ranges.iter().flat_map(|range| self.within(*range));
+        let inside =
+            inside.map(|interval| if interval.standing.is_due(now) { interval.with(Hold::Purging) } else { interval });
+        Self::joined(outside.merge_by(inside, |a, b| a.range < b.range))
+    }
+
+    /// Ends the purge of `emptied`, if it is still the same purge.
+    pub fn purged(&self, emptied: Interval) -> Self {
+        let is_done = |interval: &Interval| *interval == emptied && interval.standing.hold == Hold::Purging;
+        Self::joined(
+            self.0.iter().map(|interval| if is_done(interval) { interval.with(Hold::Absent) } else { *interval }),
+        )
     }
 
     fn joined(intervals: impl IntoIterator<Item = Interval>) -> Self {
@@ -391,9 +412,10 @@ mod tests {
     fn kept_rows_are_purged_when_their_time_comes() {
         let kept =
             after(&[Own(Mode::Writable), Log { brake_ms: 0 }, Freeze, Release, Purge { after_seconds: 60 }, Discard]);
-        assert_eq!(kept.tidied(None, NOW), kept);
-        let purging = kept.tidied(None, NOW + jiff::SignedDuration::from_secs(60));
-        assert_eq!(purging.at(Point(100)).hold, Hold::Purging);
-        assert_eq!(purging.tidied(purging.within(MIDDLE).next(), NOW).at(Point(100)).hold, Hold::Absent);
+        assert_eq!(kept.expired(&[PointRange::ALL], NOW), kept);
+        let upper = PointRange { start: Point(150), end: Point::MAX };
+        let purging = kept.expired(&[upper], NOW + jiff::SignedDuration::from_secs(60));
+        assert_eq!([149, 150].map(|point| purging.at(Point(point)).hold), [Hold::Kept, Hold::Purging]);
+        assert_eq!(purging.purged(purging.within(upper).next().unwrap()).at(Point(150)).hold, Hold::Absent);
     }
 }

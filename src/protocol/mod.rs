@@ -10,6 +10,7 @@ pub(crate) mod listing;
 pub(crate) mod object;
 pub(crate) mod operation;
 pub(crate) mod path;
+pub(crate) mod pulse;
 pub(crate) mod ring;
 pub(crate) mod shard;
 pub(crate) mod status;
@@ -21,7 +22,7 @@ pub(crate) mod wire;
 pub(crate) use error::{ApiError, Code};
 
 /// Rises when processes change what they say to each other. Neighbouring numbers work together.
-pub(crate) const PROTOCOL: u32 = 1;
+pub(crate) const PROTOCOL: u32 = 2;
 pub(crate) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 pub(crate) fn compatible(protocol: u32) -> bool {

@@ -276,10 +276,16 @@ pub(crate) struct RecoverPnode {
     pub ignore_silent: bool,
     /// Where the restored or replacement database is served, if not at the old address.
     pub url: Option<Urls>,
+    /// The `id` of a report. If the outcome would now be another, the answer is 412 and nothing changes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub if_report: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Recovery {
+    /// Stands for this outcome, as `if_report`.
+    #[serde(default)]
+    pub id: String,
     /// What was found at the pnode's address.
     pub found: String,
     pub ranges: Vec<RecoveredRange>,

@@ -6,11 +6,12 @@ use utoipa::ToSchema;
 
 use super::{
     batch::Addressee,
-    fence::{Fence, Order},
+    fence::{Fence, Hold, Order},
     object::Row,
+    pulse::{ExpectedPulse, Pulse, ShownPulse},
     wire::wire_struct,
 };
-use crate::placement::{Point, PointRange, RingVersion};
+use crate::placement::{Point, PointRange, RingVersion, coalesce, without};
 
 /// Who a database is, and which ring it belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,7 +19,7 @@ pub(crate) struct Identity {
     pub database_id: String,
     /// The ring that it is in, or was last in.
     pub member: Option<Membership>,
-    /// Rises with each change of fence or membership, so a restore shows as a fall.
+    /// Rises with each change of fence or membership that must not be lost, so a restore shows as a fall.
     pub serial: u64,
     pub quarantined: bool,
 }
@@ -48,6 +49,8 @@ impl Identity {
 pub(crate) struct Expected {
     pub database_id: String,
     pub serial: u64,
+    #[serde(default)]
+    pub pulse: ExpectedPulse,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -55,6 +58,8 @@ pub(crate) struct Inspect {
     pub expected: Option<Expected>,
     /// A ring version to remember, which later gives away a restored control database.
     pub witness: Option<(String, RingVersion)>,
+    /// The next pulse, to store in place of the one that is expected.
+    pub pulse: Option<Pulse>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,9 +70,20 @@ pub(crate) struct Inspection {
     pub witnessed: RingVersion,
     /// Settings of PostgreSQL that put commits at risk.
     pub warnings: Vec<String>,
+    /// `None` from a shard of protocol 1.
+    pub pulse: Option<ShownPulse>,
+    /// Ranges that have moved here, and that some standby does not have yet.
+    #[serde(default)]
+    pub unreplicated: Vec<PointRange>,
 }
 
 impl Inspection {
+    /// The ranges that this database owns, and that a failover would not take from it.
+    pub fn secured(&self) -> Vec<PointRange> {
+        let unreplicated = coalesce(self.unreplicated.iter().copied());
+        let owned = self.fence.ranges(|standing| matches!(standing.hold, Hold::Owned | Hold::Logging | Hold::Frozen));
+        owned.into_iter().flat_map(|range| without(range, &unreplicated)).collect()
+    }
     pub fn newest_version(&self) -> RingVersion {
         let joined = self.identity.member.as_ref().map(|member| member.version).unwrap_or_default();
         self.fence.newest_version().max(self.witnessed).max(joined)
@@ -80,6 +96,8 @@ pub(crate) struct Directive {
     pub expected: Expected,
     pub version: RingVersion,
     pub change: Change,
+    /// The copy that it seals or adopts. A database that has gone back may hold an earlier one.
+    pub copy: Option<RingVersion>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -97,6 +115,8 @@ pub(crate) enum Change {
     },
     Resume,
     Leave,
+    /// Starts the purge of the kept rows in these ranges whose time has come.
+    Expire(Vec<PointRange>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -149,6 +169,9 @@ pub(crate) struct Stepped {
     pub next: Option<Point>,
     /// Where source and target were found to differ.
     pub mismatch: Option<PointRange>,
+    /// They differ because one of them has lost commits.
+    #[serde(default)]
+    pub lost: bool,
 }
 
 /// Asks for the first rows of a range, in order of point.
@@ -192,11 +215,44 @@ pub(crate) struct Changes {
 }
 wire_struct!(Changes { ids, points, rows, backlog });
 
+/// Names the last round of a copy whose changes the source has dropped from its log. A target that
+/// lacks the source's token has lost that round, and nothing would bring its changes again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Token {
+    /// A hash of the source's lineage. After a failover, the target may have rows that the source lost.
+    pub lineage: i64,
+    /// Random, and 0 before the first round.
+    pub round: i64,
+}
+wire_struct!(Token { lineage, round });
+
+impl Token {
+    pub fn is_among(self, known: &[Self]) -> bool {
+        known.contains(&self) || (known.is_empty() && self.round == 0)
+    }
+}
+
+/// The changes for one round, and the source's token in the same snapshot.
+#[derive(Debug)]
+pub(crate) struct Round {
+    pub token: Token,
+    pub changes: Changes,
+}
+wire_struct!(Round { token, changes });
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct TokenSwap {
+    pub shown: Token,
+    pub next_round: i64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Taken {
     pub pull: Pull,
     pub points: Vec<Point>,
     pub ids: Vec<i64>,
+    /// `None` from a target of protocol 1.
+    pub swap: Option<TokenSwap>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

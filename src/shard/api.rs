@@ -18,18 +18,20 @@ use serde::Serialize;
 use super::{
     Shard,
     batch::Addressed,
-    directive::{is_behind, obey},
+    directive::obey,
+    inspect::{inspect, quarantine_if_behind},
     metrics::{REPLACED, REPLACED_AGE},
     source,
-    store::{Authority, replaced, rows},
+    store::{pulse, replaced, rows},
     transfer,
 };
 use crate::{
     placement::Key,
     protocol::{
-        ApiError, PROTOCOL,
+        ApiError, Code,
         batch::{Batch, Outcome, Read, Write},
         listing::{Answer, Ask, Query},
+        pulse::Probe,
         shard::*,
         status::Status,
     },
@@ -59,7 +61,8 @@ pub(super) fn router(shard: Arc<Shard>) -> Router {
         .route("/v1/read", post(read))
         .route("/v1/write", post(write))
         .route("/v1/list", post(list))
-        .route("/v1/inspect", post(inspect))
+        .route("/v1/inspect", post(async |shard: Shared, Json(request)| inspect(&shard.store, request).await.map(Json)))
+        .route("/v1/probe", post(probe))
         .route("/v1/directive", post(direct))
         .route(
             "/v1/step",
@@ -73,8 +76,15 @@ pub(super) fn router(shard: Arc<Shard>) -> Router {
             post(async |shard: Shared, Json(pull)| source::summary(&shard.store, &pull).await.map(Binary)),
         )
         .route(
+            "/v1/round",
+            post(async |shard: Shared, Json(pull)| source::round(&shard.store, &pull).await.map(Binary)),
+        )
+        // For targets of protocol 1.
+        .route(
             "/v1/changes",
-            post(async |shard: Shared, Json(pull)| source::changes(&shard.store, &pull).await.map(Binary)),
+            post(async |shard: Shared, Json(pull)| {
+                source::round(&shard.store, &pull).await.map(|round| Binary(round.changes))
+            }),
         )
         .route(
             "/v1/taken",
@@ -167,46 +177,24 @@ async fn list(shard: Shared, Json(ask): Json<Ask>) -> Result<Binary<Answer>, Api
     shard.store.list(&ask).await.map(Binary)
 }
 
-async fn quarantine_if_behind(shard: &Shard, identity: &Identity, expected: &Expected) -> Result<(), ApiError> {
-    if is_behind(identity, expected) && !identity.quarantined {
-        tracing::error!(
-            "this database is behind what control has confirmed, so it was restored; serving nothing until `ringway \
-             pnode recover`"
-        );
-        let quarantine = |old: &Authority, _| {
-            let mut new = old.clone();
-            new.identity.quarantined |= is_behind(&old.identity, expected);
-            Ok(new)
-        };
-        shard.store.change(quarantine).await?;
-    }
-    Ok(())
-}
-
-async fn inspect(shard: Shared, Json(request): Json<Inspect>) -> Reply<Inspection> {
-    let store = &shard.store;
-    if let Some(expected) = &request.expected {
-        let authority = store.authority(&store.database.connect().await?).await?;
-        quarantine_if_behind(&shard, &authority.identity, expected).await?;
-    }
-    let db = store.database.connect().await?;
-    let authority = store.authority(&db).await?;
-    Ok(Json(Inspection {
-        protocol: PROTOCOL,
-        identity: authority.identity.clone(),
-        fence: authority.fence.clone(),
-        witnessed: store.witness(&db, request.witness.as_ref()).await?,
-        warnings: store.warnings(&db).await?,
-    }))
-}
-
 async fn direct(shard: Shared, Json(directive): Json<Directive>) -> Reply<Confirmed> {
-    let changed = shard.store.change(|old, has_replaced| obey(old, has_replaced, &directive, Timestamp::now())).await;
-    if changed.is_err() {
-        quarantine_if_behind(&shard, &shard.store.last_seen().identity, &directive.expected).await?;
+    let store = &shard.store;
+    let changed = store.change(|old, contents| obey(old, contents, &directive, Timestamp::now())).await;
+    match (&changed, &directive.change) {
+        (Err(error), _) if error.code == Code::ShardRestored => {
+            quarantine_if_behind(store, &directive.expected).await?
+        }
+        (Ok(_), Change::Accept { .. }) => {
+            pulse::raise(&store.database.connect().await?, &directive.expected.pulse.acknowledged).await?;
+        }
+        _ => {}
     }
     shard.chores.notify_one();
     Ok(Json(Confirmed { serial: changed?.identity.serial }))
+}
+
+async fn probe(shard: Shared, Json(probe): Json<Probe>) -> Reply<Vec<i64>> {
+    pulse::probe(&shard.store.database.connect().await?, &probe).await.map(Json)
 }
 
 async fn sample(shard: Shared, Json(request): Json<Measure>) -> Reply<Sample> {

@@ -51,9 +51,14 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
     let (told, untold, to) =
         (Store::new(database.clone()), Arc::new(Store::new(database.clone())), Arc::new(Addressee::default()));
     let direct = async |version, change| {
-        let changed = told.change(|old, _| {
-            let expected = Expected { database_id: old.identity.database_id.clone(), serial: 0 };
-            obey(old, false, &Directive { to: (*to).clone(), expected, version, change }, Timestamp::UNIX_EPOCH)
+        let changed = told.change(|old, contents| {
+            let expected = Expected { database_id: old.identity.database_id.clone(), ..Expected::default() };
+            obey(
+                old,
+                contents,
+                &Directive { to: (*to).clone(), expected, version, change, copy: None },
+                Timestamp::UNIX_EPOCH,
+            )
         });
         changed.await.map(|authority| authority.fence.clone())
     };

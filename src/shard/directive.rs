@@ -2,25 +2,55 @@
 
 use jiff::Timestamp;
 
-use super::store::Authority;
-use crate::protocol::{
-    ApiError, Code,
-    fence::{Fence, Hold},
-    shard::{Change, Directive, Expected, Identity, Membership},
+use super::store::{Authority, Contents};
+use crate::{
+    placement::RingVersion,
+    protocol::{
+        ApiError, Code,
+        fence::{Command, Fence, Hold, Order},
+        pulse::Pulse,
+        shard::{Change, Directive, Expected, Identity, Membership},
+    },
 };
 
-/// Whether control has confirmed a change that this very database no longer has.
-pub(super) fn is_behind(identity: &Identity, expected: &Expected) -> bool {
-    identity.database_id == expected.database_id && identity.serial < expected.serial
+/// Whether this very database has lost too much of what control has confirmed to go on serving.
+pub(super) fn is_behind(identity: &Identity, pulse: &Pulse, expected: &Expected) -> bool {
+    identity.database_id == expected.database_id
+        && (identity.serial < expected.serial || expected.pulse.rules_out(pulse))
+}
+
+/// Whether a database that loses this change has to be quarantined. A move does not depend on its
+/// target until the target adopts the range: if the target loses the copy, control starts it again.
+fn must_last(change: &Change, old: &Authority) -> bool {
+    match change {
+        Change::Fence(orders) => {
+            !orders.iter().all(|order| matches!(order.command, Command::Receive(_) | Command::Seal | Command::Discard))
+        }
+        Change::Join { keep_replaced, .. } => {
+            old.fence.intervals().iter().any(|interval| interval.standing.hold.serves())
+                || old.identity.current().is_some_and(|member| member.keep_replaced != *keep_replaced)
+        }
+        Change::Expire(_) => false,
+        Change::Accept { .. } | Change::Resume | Change::Leave => true,
+    }
+}
+
+fn check_copy(fence: &Fence, orders: &[Order], copy: RingVersion) -> Result<(), ApiError> {
+    let incoming = [Hold::Receiving, Hold::Sealed];
+    let ending = orders.iter().filter(|order| matches!(order.command, Command::Seal | Command::Adopt));
+    ending
+        .flat_map(|order| fence.within(order.range))
+        .filter(|interval| incoming.contains(&interval.standing.hold))
+        .try_for_each(|interval| fence.admit_copy(interval.range, copy, &incoming))
 }
 
 pub(super) fn obey(
     old: &Authority,
-    has_replaced: bool,
+    contents: &Contents,
     directive: &Directive,
     now: Timestamp,
 ) -> Result<Authority, ApiError> {
-    let Directive { to, expected, version, change } = directive;
+    let Directive { to, expected, version, change, copy } = directive;
     if old.identity.database_id != expected.database_id {
         return Err(
             Code::ForeignIdentity.because("its address leads to another database than the one that joined the ring")
@@ -39,7 +69,8 @@ pub(super) fn obey(
         || Code::StaleCommand.because(format!("a ring version later than {version} has changed its membership"));
     let overtaken = same_ring.is_some_and(|member| member.version > *version);
     let recovering = matches!(change, Change::Accept { .. }) || own.is_some_and(|member| member.recovering);
-    if (old.identity.quarantined || is_behind(&old.identity, expected)) && !recovering {
+    let is_behind = is_behind(&old.identity, &contents.pulse, expected);
+    if (old.identity.quarantined || is_behind) && !recovering {
         return Err(Code::ShardRestored.because("its database was restored from a backup"));
     }
 
@@ -70,11 +101,15 @@ pub(super) fn obey(
                 new.fence = Fence::default();
             }
             new.identity.member = member(ring, *keep_replaced, false).map(|member| Membership { recovering, ..member });
-            new.identity.quarantined |= matches!(change, Change::Accept { .. }) && is_behind(&old.identity, expected);
+            new.identity.quarantined |= matches!(change, Change::Accept { .. }) && is_behind;
         }
         Change::Leave if own.is_none() && same_ring.is_some() => {}
         _ if own.is_none() => return Err(Code::ForeignIdentity.because("its database has not joined the ring")),
-        Change::Fence(orders) => new.fence = old.fence.apply(*version, orders, now)?,
+        Change::Fence(orders) => {
+            copy.map_or(Ok(()), |copy| check_copy(&old.fence, orders, copy))?;
+            new.fence = old.fence.apply(*version, orders, now)?;
+        }
+        Change::Expire(ranges) => new.fence = old.fence.expired(ranges, now),
         Change::Resume => {
             new.identity.member.iter_mut().for_each(|member| member.recovering = false);
             new.identity.quarantined &= !recovering;
@@ -84,7 +119,7 @@ pub(super) fn obey(
             {
                 return Err(Code::Unavailable.because("it is still purging its rows"));
             }
-            if has_replaced {
+            if contents.has_replaced {
                 return Err(
                     Code::Unavailable.because("its queue of replaced documents is not empty; read and acknowledge it")
                 );
@@ -92,7 +127,7 @@ pub(super) fn obey(
             new.identity.member = member(own.map_or("", |member| &member.ring), false, true);
         }
     }
-    if new != *old {
+    if new != *old && must_last(change, old) {
         new.identity.serial = old.identity.serial.max(expected.serial) + 1;
     }
     Ok(new)

@@ -6,6 +6,7 @@ mod batch;
 #[cfg(test)]
 mod conformance;
 mod directive;
+mod inspect;
 mod metrics;
 mod purge;
 mod source;

@@ -7,13 +7,13 @@ use jiff::Timestamp;
 
 use super::{
     metrics::{PURGED_ROWS, PURGING},
-    store::{Authority, Store, changes, rows, transfers},
+    store::{Authority, Store, arrivals, changes, rows, transfers},
 };
 use crate::{
     placement::PointRange,
     protocol::{
         ApiError,
-        fence::{Hold, Interval},
+        fence::{Fence, Hold, Interval},
     },
     sabotage::failpoint,
     transport::metrics::NO_LABELS,
@@ -26,8 +26,14 @@ pub(super) async fn tidy_up(store: &Store) -> Result<(), ApiError> {
     if !authority.may_purge() {
         return Ok(());
     }
-    if authority.fence.tidied(None, Timestamp::now()) != authority.fence {
-        retire(store, None).await?;
+    // Control says when kept rows may go, since a restored database cannot know that it has the only
+    // copy. But control no longer looks at a pnode that has left.
+    let expire = |old: &Authority| match old.identity.current() {
+        Some(_) => old.fence.clone(),
+        None => old.fence.expired(&[PointRange::ALL], Timestamp::now()),
+    };
+    if expire(&authority) != authority.fence {
+        change_fence(store, expire).await?;
     }
     let purging: Vec<_> = store
         .last_seen()
@@ -44,16 +50,16 @@ pub(super) async fn tidy_up(store: &Store) -> Result<(), ApiError> {
     let db = store.database.connect().await?;
     while changes::sweep(&db).await? > 0 {}
     transfers::sweep(&db).await?;
-    Ok(())
+    Ok(arrivals::sweep(&db).await?)
 }
 
-async fn retire(store: &Store, emptied: Option<Interval>) -> Result<(), ApiError> {
-    let tidied = |old: &Authority, _| {
+async fn change_fence(store: &Store, decide: impl FnOnce(&Authority) -> Fence) -> Result<(), ApiError> {
+    let changed = store.change(|old, _| {
         let mut new = old.clone();
-        new.fence = old.fence.tidied(emptied, Timestamp::now());
+        new.fence = decide(old);
         Ok(new)
-    };
-    store.change(tidied).await.map(drop)
+    });
+    changed.await.map(drop)
 }
 
 async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
@@ -76,7 +82,7 @@ async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
         // Deleting nothing proves nothing: another process may have been purging the same rows.
         if next.is_none() && rows::in_range(&store.database.connect().await?, interval.range, 1).await?.rows.is_empty()
         {
-            return retire(store, Some(interval)).await;
+            return change_fence(store, |old| old.fence.purged(interval)).await;
         }
         left = PointRange { start: next.unwrap_or(interval.range.start), ..left };
         // Clients get most of the database's time.

@@ -6,6 +6,7 @@ use itertools::Itertools;
 use super::store::{
     Store, changes,
     rows::{self, Digest},
+    tokens::{self, CopyId},
 };
 use crate::{
     placement::{Point, PointRange},
@@ -14,7 +15,7 @@ use crate::{
         ApiError, Code,
         batch::Refusal,
         fence::Hold,
-        shard::{Audited, Changes, Chunk, Pull, Summary, Taken},
+        shard::{Audited, Changes, Chunk, Pull, Round, Summary, Taken},
     },
 };
 
@@ -63,28 +64,47 @@ pub(super) async fn summary(store: &Store, pull: &Pull) -> Result<Summary, ApiEr
     Ok(Summary { rows: found.rows.len() as u32, digest: digest.sum, pending, next })
 }
 
-pub(super) async fn changes(store: &Store, pull: &Pull) -> Result<Changes, ApiError> {
-    let (snapshot, limit) = (snapshot(store, pull).await?, pull.max_rows.clamp(1, 10_000));
-    let mut entries = changes::first(&snapshot, pull.range, limit).await?;
+fn copy_id(pull: &Pull) -> CopyId {
+    CopyId::new(pull.range, pull.copy.unwrap_or_default())
+}
+
+pub(super) async fn round(store: &Store, pull: &Pull) -> Result<Round, ApiError> {
+    let snapshot = snapshot(store, pull).await?;
+    Ok(Round {
+        token: tokens::of_source(&snapshot, copy_id(pull)).await?,
+        changes: first_changes(&snapshot, pull).await?,
+    })
+}
+
+async fn first_changes(snapshot: &Connection, pull: &Pull) -> Result<Changes, ApiError> {
+    let limit = pull.max_rows.clamp(1, 10_000);
+    let mut entries = changes::first(snapshot, pull.range, limit).await?;
     if entries.is_empty() {
         return Ok(Changes::default());
     }
-    let found = rows::at_points(&snapshot, &entries.iter().map(|(point, _)| *point).dedup().collect_vec()).await?;
+    let found = rows::at_points(snapshot, &entries.iter().map(|(point, _)| *point).dedup().collect_vec()).await?;
     let backlog = if entries.len() < limit as usize {
         entries.len() as u32
     } else {
-        changes::count(&snapshot, pull.range).await?
+        changes::count(snapshot, pull.range).await?
     };
     entries.retain(|(point, _)| found.cut_after.is_none_or(|last| *point <= last));
     let (points, ids) = entries.into_iter().unzip();
     Ok(Changes { ids, points, rows: found.valid_rows()?, backlog })
 }
 
-/// Forgets changes that the target has committed.
-pub(super) async fn forget(store: &Store, taken: &Taken) -> Result<(), ApiError> {
-    let db = store.database.connect().await?;
-    check(store, &db, &taken.pull).await?;
-    Ok(changes::remove(&db, &taken.points, &taken.ids).await?)
+/// Forgets changes that the target has committed, unless another round's were forgotten since it
+/// pulled them. Says which, to a target that offers a token.
+pub(super) async fn forget(store: &Store, taken: &Taken) -> Result<Option<bool>, ApiError> {
+    let transaction = store.database.begin().await?;
+    check(store, &transaction, &taken.pull).await?;
+    if let Some(swap) = taken.swap
+        && !tokens::swap(&transaction, copy_id(&taken.pull), swap).await?
+    {
+        return Ok(Some(false));
+    }
+    changes::remove(&transaction, &taken.points, &taken.ids).await?;
+    transaction.commit().await.map(|()| taken.swap.map(|_| true))
 }
 
 pub(super) async fn audit(store: &Store, pull: &Pull) -> Result<Audited, ApiError> {

@@ -1,6 +1,7 @@
 //! The target's side of a move. Each step is one transaction: it waits for its turn, only then asks
 //! the source, and checks the fence last. So no step can write older data over newer, and none
-//! commits after the seal.
+//! commits after the seal. Each round and the confirmation also check the source's token, so the copy
+//! does not depend on this database keeping its commits.
 
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::{
     store::{
         Store,
         rows::{self, Digest},
+        tokens::{self, CopyId},
         transfers,
     },
 };
@@ -21,7 +23,7 @@ use crate::{
         ApiError, Code,
         fence::Hold,
         object::Row,
-        shard::{Changes, Chunk, Goal, Pull, Stage, Step, Stepped, Summary, Taken},
+        shard::{Changes, Chunk, Goal, Pull, Round, Stage, Step, Stepped, Summary, Taken, Token, TokenSwap},
     },
     sabotage::failpoint,
     transport::{endpoints::Directory, metrics::NO_LABELS},
@@ -48,7 +50,11 @@ pub(super) async fn step(store: &Store, directory: &Directory, step: &Step) -> R
         source: ShardClient::new(directory, step.source.clone(), &step.source_urls),
         transaction,
     };
+    let is_sealed = authority.fence.at(step.range.start).hold == Hold::Sealed;
     match (step.goal, stage) {
+        // Control seals a copy, or compares it again, only after it has seen it catch up.
+        (Goal::Advance, Stage::Clear | Stage::Copy | Stage::Compare) if is_sealed => Ok(transfer.lost()),
+        (Goal::Recompare(_) | Goal::Confirm, Stage::Clear | Stage::Copy | Stage::Compare) => Ok(transfer.lost()),
         (Goal::Advance, Stage::Clear) => transfer.clear(left).await,
         (Goal::Advance, Stage::Copy) => transfer.copy(left).await,
         (Goal::Advance, Stage::Compare) => transfer.compare_next(left).await,
@@ -57,12 +63,11 @@ pub(super) async fn step(store: &Store, directory: &Directory, step: &Step) -> R
             transfer.compare(PointRange::new(from, step.range.end).unwrap_or(step.range)).await
         }
         (Goal::Confirm, Stage::CatchUp) => transfer.confirm().await,
-        _ => Err(Code::FenceMismatch.because(format!("the copy of {} has not been compared", step.range))),
     }
 }
 
 fn stepped(stage: Stage, rows: usize, next: Option<Point>) -> Stepped {
-    Stepped { stage, rows: rows as u32, backlog: 0, next, mismatch: None }
+    Stepped { stage, rows: rows as u32, backlog: 0, next, mismatch: None, lost: false }
 }
 
 impl Transfer<'_> {
@@ -76,6 +81,38 @@ impl Transfer<'_> {
         }
     }
 
+    fn lost(&self) -> Stepped {
+        Stepped { mismatch: Some(self.step.range), lost: true, ..stepped(Stage::CatchUp, 0, None) }
+    }
+
+    fn copy_id(&self) -> CopyId {
+        CopyId::new(self.step.range, self.step.copy)
+    }
+
+    /// The source's changes, and its token if it speaks protocol 2. `None` if we lack that token.
+    async fn pull_round(&self, pull: &Pull) -> Result<Option<(Changes, Option<Token>)>, ApiError> {
+        let Round { token, changes } = match self.source.pull("/v1/round", pull).await {
+            Err(error) if error.code == Code::NotFound => {
+                return Ok(Some((self.source.pull("/v1/changes", pull).await?, None)));
+            }
+            round => round?,
+        };
+        let known = tokens::of_target(&self.transaction, self.copy_id()).await?;
+        Ok(token.is_among(&known).then_some((changes, Some(token))))
+    }
+
+    /// Notes the source's token before the first row, so that a failover of the source shows too.
+    async fn begin_copy(self) -> Result<Stepped, ApiError> {
+        let whole = self.step.range;
+        let Some((_, token)) = self.pull_round(&Pull { max_rows: 1, ..self.pull(whole) }).await? else {
+            return Ok(self.lost());
+        };
+        if let Some(token) = token {
+            tokens::remember(&self.transaction, self.copy_id(), token, None).await?;
+        }
+        self.copy(whole).await
+    }
+
     async fn commit(self, stage: Stage, next: Option<Point>) -> Result<(), ApiError> {
         transfers::record(&self.transaction, self.step, stage, next.unwrap_or(self.step.range.start)).await?;
         let authority = self.store.pin(&self.transaction).await?;
@@ -86,9 +123,8 @@ impl Transfer<'_> {
 
     /// Rows from an earlier stay must not come back to life.
     async fn clear(self, left: PointRange) -> Result<Stepped, ApiError> {
-        let whole = self.step.range;
         match rows::delete_some(&self.transaction, left, CHUNK_ROWS as u32).await? {
-            (_, None) => self.copy(whole).await,
+            (_, None) => self.begin_copy().await,
             (count, next) => {
                 self.commit(Stage::Clear, next).await.map(|()| stepped(Stage::Clear, count as usize, next))
             }
@@ -141,7 +177,9 @@ impl Transfer<'_> {
 
     async fn catch_up(self) -> Result<Stepped, ApiError> {
         let pull = self.pull(self.step.range);
-        let Changes { ids, points, rows, backlog } = self.source.pull("/v1/changes", &pull).await?;
+        let Some((Changes { ids, points, rows, backlog }, token)) = self.pull_round(&pull).await? else {
+            return Ok(self.lost());
+        };
         let done = Stepped {
             backlog,
             ..stepped(Stage::CatchUp, ids.len(), (backlog as usize > ids.len()).then_some(pull.range.start))
@@ -159,13 +197,19 @@ impl Transfer<'_> {
         if ours.sum != theirs.sum {
             return Ok(Stepped { mismatch: Some(pull.range), ..done });
         }
-        let source = self.source.clone();
+        let swap = token.map(|shown| TokenSwap { shown, next_round: fastrand::i64(1..) });
+        if let Some(swap) = swap {
+            tokens::remember(&self.transaction, self.copy_id(), swap.shown, Some(swap.next_round)).await?;
+        }
+        let (source, start) = (self.source.clone(), pull.range.start);
         self.commit(Stage::CatchUp, None).await?;
-        source.ask::<()>("/v1/taken", &Taken { pull, points, ids }, Duration::from_secs(10)).await.map(|()| done)
+        let forgotten: Option<bool> =
+            source.ask("/v1/taken", &Taken { pull, points, ids, swap }, Duration::from_secs(10)).await?;
+        Ok(if forgotten == Some(false) { Stepped { next: Some(start), ..done } } else { done })
     }
 
     async fn confirm(self) -> Result<Stepped, ApiError> {
-        let changes: Changes = self.source.pull("/v1/changes", &self.pull(self.step.range)).await?;
+        let Some((changes, _)) = self.pull_round(&self.pull(self.step.range)).await? else { return Ok(self.lost()) };
         Ok(Stepped {
             mismatch: (!changes.ids.is_empty()).then_some(self.step.range),
             ..stepped(Stage::CatchUp, 0, None)

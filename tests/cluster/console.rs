@@ -166,3 +166,24 @@ fn it_takes_the_token_as_a_password_and_stays_small_at_a_million_vnodes() {
     browser.shows("pnodes", "786,432");
     assert!(browser.run("return document.querySelectorAll('*').length", json!([])).as_u64().unwrap() < 500);
 }
+
+#[test]
+fn a_plan_that_the_ring_has_outrun_gets_a_refusal_and_a_fresh_plan() {
+    let cluster = Cluster::start(Options { vnodes: 4, ..Options::default() });
+    let id = cluster.stop_at(&[3.0, 1.0], "copying");
+    let browser = Browser::open(&cluster, &cluster.api().base);
+    until("the topology is loaded", || {
+        browser.run("return document.getElementById('topology-text').value", json!([])) != ""
+    });
+    browser.keys("#reason", ENTER);
+    browser.shows("plan-result", "1 vnodes move");
+
+    cluster.resume(id);
+    cluster.reach(&cluster.topology(&[0.0, 1.0]));
+    browser.keys("#apply", ENTER);
+    browser.shows("plan-result", "nothing was applied");
+    browser.shows("plan-result", "3 vnodes move");
+    assert_eq!(cluster.vnodes("pnode"), ["b"; 4]);
+    browser.keys("#apply", ENTER);
+    browser.shows("plan-result", "has started");
+}

@@ -2,7 +2,6 @@
 
 use std::{fs, process::Command};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::Value;
 
 use crate::support::*;
@@ -11,54 +10,11 @@ fn deploy_file(name: &str) -> String {
     format!("{}/deploy/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
-struct Authority {
-    issuer: CertifiedIssuer<'static, KeyPair>,
-    file: String,
-}
-
-impl Authority {
-    fn new(cluster: &Cluster) -> Self {
-        let mut parameters = CertificateParams::default();
-        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        parameters.distinguished_name.push(DnType::CommonName, "test authority");
-        let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
-        Self { file: cluster.file("ca.pem", issuer.pem()), issuer }
-    }
-
-    /// One file with a certificate for `host` and its key.
-    fn issue(&self, cluster: &Cluster, file: &str, host: &str) -> String {
-        let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([host.into()]).unwrap().signed_by(&key, &self.issuer).unwrap();
-        fs::rename(cluster.file("draft.pem", certificate.pem() + &key.serialize_pem()), cluster.dir().join(file))
-            .unwrap();
-        cluster.dir().join(file).to_str().unwrap().into()
-    }
-}
-
-fn require_tls_of_postgres(cluster: &mut Cluster, authority: &Authority) {
-    let pem = authority.issue(cluster, "postgres.pem", &cluster.host);
-    fs::set_permissions(&pem, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
-    Postgres::give(pem.as_ref());
-    let server = &mut cluster.servers[0];
-    server.process.arguments.extend(
-        ["ssl=on".into(), format!("ssl_cert_file={pem}"), format!("ssl_key_file={pem}")]
-            .into_iter()
-            .flat_map(|setting| ["-c".into(), setting]),
-    );
-    fs::write(
-        server.data.join("pg_hba.conf"),
-        "host postgres all 127.0.0.0/8 trust\nhostssl all all 127.0.0.0/8 trust\n",
-    )
-    .unwrap();
-    server.crash();
-    server.start();
-}
-
 #[test]
 fn with_tls_and_tokens_behind_haproxy_a_rebalance_and_a_rolling_restart_fail_no_request() {
     let mut cluster = Cluster::bare(Options::default());
     cluster.create_database("control");
-    let authority = Authority::new(&cluster);
+    let authority = Authority::new(&cluster, "ca.pem");
     let (ca, pem) = (authority.file.clone(), authority.issue(&cluster, "ringway.pem", &cluster.host));
     let client = ["--token", "full", "--tls-ca", &ca, "--tls-cert", &pem, "--tls-key", &pem];
     let server = [&client[..], &["--tls-client-auth", "--read-token", "read"]].concat();

@@ -1,17 +1,18 @@
 //! Failover, restores and lost disks, each mended by the documented commands alone.
 
-use std::collections::HashSet;
+use std::{
+    io::{BufRead, BufReader},
+    process::Stdio,
+    time::{Duration, Instant},
+};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
-fn trouble(cluster: &Cluster, words: &str) {
-    eventually(
-        "status shows the trouble",
-        || cluster.run(&["status", "--check"]),
-        |ran| ran.code == Some(1) && ran.out.contains(words),
-    );
+fn report_id(cluster: &Cluster, pnode: &str) -> String {
+    let advice = cluster.run(&["pnode", "recover", pnode]).fails_with("--accept-data-loss").err;
+    advice.split_whitespace().last().unwrap().into()
 }
 
 fn all_is_well(cluster: &Cluster) {
@@ -125,7 +126,7 @@ fn a_restored_shard_serves_nothing_until_it_is_adopted() {
 
     cluster.servers[0].replace("b", Some(&backup));
     until("the restore is noticed with nobody asking", || data.get(&kept).status == 503);
-    trouble(&cluster, "pnode b: its database was restored");
+    cluster.trouble("pnode b: its database was restored");
     cluster.order(id, "resume");
     let held = &cluster.wait(id, "held")["held"];
     assert_eq!((&held["code"], &held["next_command"]), (&json!("shard_restored"), &json!("ringway pnode recover b")));
@@ -155,9 +156,10 @@ fn a_wiped_shard_never_answers_404_and_is_replaced_or_given_away() {
     [&safe, &wiped, &lost].iter().for_each(|path| _ = cluster.data().put(path, "1").is(201));
     cluster.servers[0].replace("b", None);
     cluster.shards[2].kill();
-    trouble(&cluster, "its own was wiped or replaced");
+    cluster.trouble("its own was wiped or replaced");
     cluster.data().get(&wiped).fails(503, "pnode_unavailable");
 
+    let since = Instant::now();
     assert!(
         cluster
             .run(&["pnode", "recover", "c", "--accept-data-loss"])
@@ -165,6 +167,7 @@ fn a_wiped_shard_never_answers_404_and_is_replaced_or_given_away() {
             .out
             .contains("EMPTY")
     );
+    assert!(since.elapsed() >= Duration::from_secs(30), "a silent pnode was given away too soon");
     assert!(cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok().contains("an empty database"));
     assert_eq!([&safe, &wiped, &lost].map(|path| cluster.data().get(path).status), [200, 404, 404]);
     assert_eq!(cluster.vnodes("pnode"), ["a", "a", "b", "b", "a", "b"]);
@@ -179,7 +182,10 @@ fn kept_rows_come_back_when_their_new_owner_is_lost_and_are_purged_in_the_end() 
     cluster.reach(&cluster.topology_with(&[1.0, 0.0, 1.0], json!({"purge_after": "1h"})));
     cluster.verify();
     cluster.shards[2].kill();
-    assert!(!cluster.run(&["pnode", "recover", "c", "--accept-data-loss"]).ok().contains("EMPTY"));
+    let report = report_id(&cluster, "c");
+    assert!(
+        !cluster.run(&["pnode", "recover", "c", "--accept-data-loss", "--if-report", &report]).ok().contains("EMPTY")
+    );
     assert!(cluster.dump() == objects);
     cluster.reach(&cluster.topology_with(&[1.0], json!({"purge_after": "1s"})));
     until("the rows are purged, though their pnode has left", || cluster.rows_on("b") == 0);
@@ -203,7 +209,7 @@ fn a_restored_control_issues_no_old_version_again_and_is_recovered_from_the_fenc
     cluster.servers[0].replace("control", Some(&backup));
     cluster.controls[0].start();
     assert_eq!(cluster.wait(id, "held")["held"]["code"], "control_restored");
-    trouble(&cluster, "ringway ring recover FILE");
+    cluster.trouble("ringway ring recover FILE");
     cluster.request(json!({"kind": "split", "vnode": 0})).fails(409, "control_restored");
     assert_eq!(
         (&cluster.ring()["version"], &cluster.data().get("/status").json()["ring_version"]),
@@ -257,7 +263,7 @@ fn two_restored_shards_keep_the_only_copy_and_one_that_is_given_away_serves_no_m
     let (objects, backups) = (cluster.dump(), ["a", "b"].map(|shard| cluster.servers[0].back_up(shard)));
     cluster.reach(&cluster.topology(&[1.0, 0.0]));
     ["a", "b"].iter().zip(&backups).for_each(|(shard, backup)| cluster.servers[0].replace(shard, Some(backup)));
-    ["a", "b"].iter().for_each(|shard| trouble(&cluster, &format!("pnode {shard}: its database was restored")));
+    ["a", "b"].iter().for_each(|shard| cluster.trouble(&format!("pnode {shard}: its database was restored")));
     cluster.shards[1].kill();
     cluster.run(&["pnode", "recover", "a", "--accept-data-loss"]).fails_with("may have copies that would be lost: b");
     cluster.shards[1].start();
@@ -292,61 +298,116 @@ fn control_and_a_shard_lost_together_are_recovered_too() {
     all_is_well(&cluster);
 }
 
-/// Reads and acknowledges the whole queue.
-fn consume(cluster: &Cluster) -> Vec<Value> {
-    let (mut entries, mut marker) = (vec![], Some(String::new()));
-    while let Some(after) = marker {
-        let page = eventually(
-            "the queue answers",
-            || cluster.api().get(&format!("/v1/rings/default/replaced?limit=50&marker={after}")),
-            |reply| reply.status == 200,
-        )
-        .json();
-        entries.extend_from_slice(page["replaced"].as_array().unwrap());
-        marker = page["next_marker"].as_str().map(encode);
-    }
-    cluster
-        .api()
-        .post(
-            "/v1/rings/default/replaced/ack",
-            json!({"ids": entries.iter().map(|entry| &entry["id"]).collect::<Vec<_>>()}),
-        )
-        .is(200);
-    entries
+#[test]
+fn a_vnode_that_was_merged_since_the_backup_keeps_the_rows_of_both_its_parts() {
+    let cluster = Cluster::start(Options::default());
+    cluster.reach(&cluster.topology_with(&[1.0, 1.0], json!({"purge_after": "1h"})));
+    cluster.load(400);
+    let (objects, backup) = (cluster.dump(), cluster.servers[0].back_up("a"));
+    cluster.finish(json!({"kind": "merge", "vnodes": [0, 1]}));
+    assert_eq!(cluster.vnodes("pnode"), ["a"]);
+    cluster.servers[0].replace("a", Some(&backup));
+    cluster.trouble("pnode a: its database was restored");
+
+    let report = cluster.run(&["pnode", "recover", "a", "--accept-data-loss"]).ok();
+    assert!(cluster.dump() == objects && !report.contains("EMPTY"), "{report}");
+    assert_eq!(cluster.vnodes("pnode"), ["a", "b"]);
+    all_is_well(&cluster);
 }
 
 #[test]
-fn the_queue_yields_every_replaced_document_and_never_a_live_one() {
-    let mut cluster = Cluster::start(Options { vnodes: 8, ..Options::default() });
-    let keeping = |cluster: &Cluster, weights: &[f64]| cluster.topology_with(weights, json!({"keep_replaced": true}));
-    cluster.reach(&keeping(&cluster, &[1.0, 1.0]));
-    let [path] = cluster.paths_in(7);
-    ["1", "1", "2"].iter().for_each(|doc| _ = cluster.data().put(&path, doc));
-    cluster.data().delete(&path).is(204);
-    assert_eq!(cluster.shards[1].metric("ringway_shard_replaced_queue_length"), 2.0);
-    assert_eq!(
-        consume(&cluster).iter().map(|entry| json!([entry["doc_text"], entry["replaced_by_text"]])).collect::<Vec<_>>(),
-        [json!(["1", "2"]), json!(["2", null])]
+fn a_recovery_of_the_ring_prefers_a_newer_kept_copy_to_a_restored_owner() {
+    let cluster = Cluster::start(Options { weights: &[1.0, 0.0], vnodes: 1, ..Options::default() });
+    let keeping = |weights: &[f64]| cluster.topology_with(weights, json!({"purge_after": "1h", "vnodes": 1}));
+    let backup = cluster.servers[0].back_up("a");
+    cluster.reach(&keeping(&[0.0, 1.0]));
+    cluster.load(100);
+    let objects = cluster.dump();
+    cluster.reach(&keeping(&[1.0, 0.0]));
+    cluster.servers[0].replace("control", None);
+    cluster.servers[0].replace("a", Some(&backup));
+
+    let recover =
+        |more: &[&str]| cluster.feed(&[&["ring", "recover", "-"], more].concat(), keeping(&[1.0, 0.0]).to_string());
+    let refusal = eventually(
+        "both answer again",
+        || recover(&[]),
+        |ran| ran.code == Some(0) || ran.err.contains("--accept-data-loss"),
     );
+    refusal.fails_with("the newest copy");
+    recover(&["--accept-data-loss"]).ok();
+    assert!(cluster.dump() == objects);
+}
 
-    let (traffic, mut entries) = (Traffic::start(&cluster), vec![]);
-    for (victim, weights) in [[0.0, 1.0], [1.0, 0.0], [1.0, 3.0]].iter().enumerate() {
-        let id = cluster.begin(&keeping(&cluster, weights), "max_parallel_moves=1");
-        traffic.flow();
-        cluster.shards[victim % 2].restart_with(&[]);
-        cluster.wait(id, "done");
-        entries.extend(consume(&cluster));
-    }
-    (0..5).for_each(|_| traffic.flow());
-    let report = traffic.stop().correct();
-    let id = cluster.begin(&keeping(&cluster, &[1.0]), "");
-    cluster.wait_detail(id, "pnode b: its queue of replaced documents is not empty");
-    entries.extend(consume(&cluster));
-    cluster.wait(id, "done");
+#[test]
+fn a_shard_that_is_down_for_a_moment_is_adopted_and_a_bound_run_refuses_any_other_outcome() {
+    let mut cluster = Cluster::start(Options::default());
+    cluster.load(200);
+    let (objects, backup) = (cluster.dump(), cluster.servers[0].back_up("b"));
+    cluster.reach(&cluster.topology_with(&[1.0, 1.0], json!({"keep_replaced": true})));
+    cluster.servers[0].replace("b", Some(&backup));
+    cluster.trouble("pnode b: its database was restored");
+    let (report, version) = (report_id(&cluster, "b"), cluster.ring()["version"].clone());
+    cluster.shards[1].kill();
 
-    let queued: HashSet<_> = entries.iter().map(|entry| entry["doc_text"].as_str().unwrap()).collect();
-    assert_eq!(queued.len(), entries.len(), "a move adds no entry");
-    assert!(!report.replaced.is_empty() && report.replaced.iter().all(|doc| queued.contains(&**doc)));
-    assert!(report.live.iter().all(|doc| !queued.contains(&**doc)));
-    assert_eq!(consume(&cluster).len(), 0);
+    let mut command = cluster.command(&["pnode", "recover", "b", "--accept-data-loss"]);
+    let mut recovery = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut notice = String::new();
+    BufReader::new(recovery.stderr.as_mut().unwrap()).read_line(&mut notice).unwrap();
+    assert!(notice.contains("stays silent for 30 s"), "{notice}");
+    cluster
+        .run(&["pnode", "recover", "b", "--accept-data-loss", "--if-report", &report])
+        .fails_with("nothing was changed");
+    assert_eq!(cluster.ring()["version"], version);
+    cluster.shards[1].start();
+    assert!(recovery.wait_with_output().unwrap().status.success());
+    assert!(cluster.dump() == objects && cluster.vnodes("pnode") == ["a", "b"]);
+}
+
+#[test]
+fn the_address_that_a_recovery_leaves_serves_no_more_even_if_it_was_silent_then() {
+    let mut cluster = Cluster::start(Options::default());
+    let (url, first) = (cluster.servers[0].clone_database("b", "first"), cluster.shards[1].http.clone());
+    let is_quarantined = |shard: &Http| shard.get("/status").json()["quarantined"] == true;
+    let mut second = cluster.outsider("shard", 7300, &url);
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss", "--url", &second.url()]).ok();
+    assert!(is_quarantined(&first));
+
+    second.kill();
+    let third = cluster.outsider("shard", 7301, &cluster.servers[0].clone_database("first", "second"));
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss", "--url", &third.url()]).ok();
+    second.start();
+    until("the old address is quarantined when it comes back", || is_quarantined(&second.http));
+
+    // A new address for the same database is not caught by what is sent to the old one.
+    third.freeze();
+    cluster.shards[1].arguments[2] = cluster.servers[0].url("second");
+    cluster.shards[1].restart_with(&[]);
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss", "--url", &cluster.shards[1].url()]).ok();
+    third.thaw();
+    until("the old address has heard", || cluster.servers[0].count("control", "abandoned_addresses") == 0);
+    all_is_well(&cluster);
+}
+
+#[test]
+fn kept_rows_outlast_their_time_in_a_restored_backup_and_while_their_new_owner_is_lost() {
+    let mut cluster = Cluster::start(Options { weights: &[1.0, 0.0], vnodes: 1, ..Options::default() });
+    cluster.load(200);
+    let objects = cluster.dump();
+    cluster.reach(&cluster.topology_with(&[0.0, 1.0], json!({"purge_after": "1h"})));
+    cluster.servers[0].replace("b", None);
+    cluster.controls[0].kill();
+
+    // A backup whose hour has long passed, on a shard that has not yet heard from control.
+    cluster.sql("a", "UPDATE fences SET until = now() - interval '1 day'; UPDATE identity SET stamp = 1");
+    cluster.sql("a", "INSERT INTO changes (point) VALUES (0)");
+    cluster.shards[0].restart_with(&[]);
+    until("the shard has done its chores", || cluster.servers[0].count("a", "changes") == 0);
+    assert_eq!(cluster.rows_on("a"), 200);
+
+    cluster.controls[0].start();
+    cluster.trouble("its own was wiped or replaced");
+    cluster.pulses("a", 4);
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok();
+    assert!(cluster.dump() == objects);
 }

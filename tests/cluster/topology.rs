@@ -1,5 +1,10 @@
 //! Validation, preflight, plans and history.
 
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::{Child, Stdio},
+};
+
 use serde_json::json;
 
 use crate::support::*;
@@ -52,7 +57,7 @@ fn the_preflight_names_every_bad_pnode_at_once_and_changes_nothing() {
 #[test]
 fn a_protocol_one_away_works_and_a_wider_gap_is_named() {
     let cluster = Cluster::start(Options { shards: 3, ..Options::default() });
-    for (protocol, works) in [(2, true), (3, false)] {
+    for (protocol, works) in [(1, true), (3, true), (4, false)] {
         let mut inspection = cluster.shards[2].http.post("/v1/inspect", json!({})).is(200).json();
         let mut status = cluster.data().get("/status").json();
         (inspection["protocol"], inspection["from_a_later_release"], status["id"]) =
@@ -70,7 +75,7 @@ fn a_protocol_one_away_works_and_a_wider_gap_is_named() {
         let (plan, status) = (cluster.feed(&["plan", "-"], topology.to_string()), cluster.run(&["status", "--check"]));
         assert_eq!([plan.code == Some(0), status.code == Some(0)], [works; 2]);
         assert_eq!(
-            [plan.err.contains("pnode c: it speaks protocol 3"), status.out.contains("proxy later speaks protocol 3")],
+            [plan.err.contains("pnode c: it speaks protocol 4"), status.out.contains("proxy later speaks protocol 4")],
             [!works; 2]
         );
     }
@@ -163,4 +168,64 @@ fn a_proxy_fails_over_between_a_pnodes_urls_and_every_role_restarts_without_a_fa
     traffic.stop().flawless();
     cluster.proxies[1].stop();
     assert_eq!(cluster.api().get("/v1/rings/default/proxies").json()["proxies"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_plan_made_during_an_operation_is_refused_once_the_topology_has_changed() {
+    let mut cluster = Cluster::start(Options { vnodes: 4, ..Options::default() });
+    let second = cluster.outsider("shard", 7300, &cluster.servers[0].url("a"));
+    let id = cluster.stop_at(&[3.0, 1.0], "copying");
+    let mut planned = cluster.topology(&[3.0, 1.0]);
+    planned["pnodes"][0]["url"] = json!([cluster.shards[0].url(), second.url()]);
+    let file = cluster.file("planned.json", planned.to_string());
+    let ask = |cluster: &Cluster| {
+        let (mut command, pipe) = (cluster.command(&["apply", &file]), Stdio::piped);
+        let mut child = command.stdin(pipe()).stdout(pipe()).stderr(pipe()).spawn().unwrap();
+        BufReader::new(child.stderr.as_mut().unwrap()).skip_until(b'?').unwrap();
+        child
+    };
+    let confirm = |mut child: Child| {
+        child.stdin.take().unwrap().write_all(b"y\n").unwrap();
+        let ended = child.wait_with_output().unwrap();
+        (ended.status.success(), String::from_utf8(ended.stdout).unwrap(), String::from_utf8(ended.stderr).unwrap())
+    };
+
+    let asking = ask(&cluster);
+    cluster.resume(id);
+    let elsewhere = cluster.topology_with(&[0.0, 1.0], json!({"keep_replaced": true}));
+    cluster.reach(&elsewhere);
+    let (applied, out, err) = confirm(asking);
+    assert!(!applied && err.contains("nothing was applied"), "{err}");
+    assert!(out.contains("keep_replaced is no longer set") && out.contains("3 vnodes move"), "{out}");
+    assert_eq!(cluster.vnodes("pnode"), ["b"; 4]);
+
+    // Someone who has cancelled the operation does not want it started again.
+    let id = cluster.stop_at(&[3.0, 1.0], "copying");
+    let asking = ask(&cluster);
+    cluster.order(id, "cancel");
+    cluster.wait(id, "cancelled");
+    assert!(!confirm(asking).0);
+
+    // The operation's own steps do not spoil a plan.
+    let id = cluster.stop_at(&[3.0, 1.0], "copying");
+    let asking = ask(&cluster);
+    cluster.resume(id);
+    assert!(confirm(asking).0);
+    cluster.shards[0].kill();
+    cluster.verify();
+}
+
+#[test]
+fn a_new_field_is_refused_by_name_while_a_manager_of_protocol_1_would_drop_it() {
+    let cluster = Cluster::start(Options::default());
+    cluster.sql(
+        "control",
+        &format!("INSERT INTO managers VALUES ('old', 'x', '{}', 'other', 1, now() + '1 hour')", cluster.api().base),
+    );
+    let topology = cluster.topology_with(&[1.0, 1.0], json!({"max_rewind": "5s"}));
+    let refusal = cluster.put_topology("default", &topology, "").fails(422, "invalid_topology");
+    assert!(refusal.contains("max_rewind") && refusal.contains("manager old"), "{refusal}");
+    cluster.sql("control", "DELETE FROM managers WHERE id = 'old'");
+    cluster.reach(&topology);
+    assert_eq!(cluster.api().get("/v1/rings/default/topology").json()["max_rewind"], "5s");
 }

@@ -12,7 +12,7 @@ use std::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Failpoint, Http, Postgres, Process, RINGWAY, Reply, eventually};
+use super::{Failpoint, Http, Postgres, Process, RINGWAY, Reply, eventually, until};
 
 pub const SHARD_NAMES: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
 
@@ -200,6 +200,48 @@ impl Cluster {
             &arguments,
         ));
         self.proxies.last_mut().unwrap()
+    }
+
+    /// Starts a control or a shard that is not one of the cluster's own.
+    pub fn outsider(&self, role: &str, port: usize, database_url: &str) -> Process {
+        let mut process = Process::ringway(
+            self.dir(),
+            &format!("other-{port}"),
+            &self.address(port),
+            &[role, "--database-url", database_url],
+        );
+        process.start();
+        process
+    }
+
+    /// With `separate_servers`: gives a database an asynchronous standby, which its processes know of.
+    pub fn add_standby(&mut self, database: &str) -> Postgres {
+        let server = self.server_of(database);
+        let (url, standby) = (server.url(database), server.standby(server.port + 100));
+        for process in self.controls.iter_mut().chain(&mut self.shards).filter(|process| process.arguments[2] == url) {
+            process.arguments[2] =
+                format!("{},{}/{database}", url.rsplit_once('/').unwrap().0, standby.process.address);
+            process.restart_with(&[]);
+        }
+        standby
+    }
+
+    /// Waits until control has acknowledged so many more of a pnode's pulses, which come once a second.
+    pub fn pulses(&self, pnode: &str, count: i64) {
+        let sql = "SELECT coalesce(max((record->'acknowledged'->>'number')::bigint), 0)
+                   FROM pulses JOIN members USING (database_id) WHERE pnode = $1";
+        let latest = || self.servers[0].client("control").query_one(sql, &[&pnode]).unwrap().get::<_, i64>(0);
+        let goal = latest() + count;
+        until("pulses are acknowledged", || latest() >= goal);
+    }
+
+    #[track_caller]
+    pub fn trouble(&self, words: &str) {
+        eventually(
+            "status shows the trouble",
+            || self.run(&["status", "--check"]),
+            |ran| ran.code == Some(1) && ran.out.contains(words),
+        );
     }
 
     pub fn control_urls(&self) -> String {

@@ -65,21 +65,76 @@ impl Postgres {
         server
     }
 
+    /// An asynchronous standby, in place of whatever was on that port.
+    pub fn standby(&self, port: u16) -> Self {
+        let dir = self.data.parent().unwrap();
+        _ = fs::remove_dir_all(dir.join(format!("postgres-{port}")));
+        let mut standby = Self::at(dir, &self.host, port, false);
+        self.run(
+            "pg_basebackup",
+            &["-R", "--no-sync", "--no-manifest", "-c", "fast", "-D", standby.data.to_str().unwrap()],
+        );
+        standby.start();
+        until("the standby streams", || self.count("postgres", "pg_stat_replication WHERE state = 'streaming'") == 1);
+        standby
+    }
+
     /// From now on this one commits only what the standby has.
     pub fn synchronous_standby(&self, port: u16) -> Self {
-        let mut standby = Self::at(self.data.parent().unwrap(), &self.host, port, false);
-        self.run("pg_basebackup", &["-R", "--no-sync", "-c", "fast", "-D", standby.data.to_str().unwrap()]);
-        standby.start();
-        self.sql("postgres", "ALTER SYSTEM SET synchronous_standby_names = '*'");
-        self.sql("postgres", "SELECT pg_reload_conf()");
+        let standby = self.standby(port);
+        self.set("synchronous_standby_names", "*");
         until("the standby is synchronous", || {
             self.count("postgres", "pg_stat_replication WHERE sync_state = 'sync'") == 1
         });
+        // Commits begin to wait only once the checkpointer has read the setting too.
+        self.sql("postgres", "CHECKPOINT");
+        self.wait_for_standby();
         standby
+    }
+
+    pub fn set(&self, setting: &str, value: &str) {
+        self.sql("postgres", &format!("ALTER SYSTEM SET {setting} = '{value}'"));
+        self.sql("postgres", "SELECT pg_reload_conf()");
+    }
+
+    /// Waits until the standby has all that is committed now.
+    pub fn wait_for_standby(&self) {
+        let end: String =
+            self.client("postgres").query_one("SELECT pg_current_wal_flush_lsn()::text", &[]).unwrap().get(0);
+        until("the standby has caught up", || {
+            self.count("postgres", &format!("pg_stat_replication WHERE flush_lsn >= '{end}'")) == 1
+        });
+    }
+
+    /// The standby has all that is committed now, and gets nothing more.
+    pub fn cut_off(&self, standby: &Self) {
+        self.wait_for_standby();
+        standby.set("primary_conninfo", "");
+        until("the standby has left", || self.count("postgres", "pg_stat_replication") == 0);
     }
 
     pub fn promote(&self) {
         self.sql("postgres", "SELECT pg_promote()");
+    }
+
+    /// Gives the old primary, which has crashed.
+    pub fn fail_over(&mut self, standby: Self) -> Self {
+        self.crash();
+        standby.promote();
+        standby.set("synchronous_standby_names", "");
+        std::mem::replace(self, standby)
+    }
+
+    /// Copies a database that may be in use, and gives the copy's URL.
+    pub fn clone_database(&self, database: &str, copy: &str) -> String {
+        self.sql("postgres", &format!("ALTER DATABASE {database} ALLOW_CONNECTIONS false"));
+        self.sql(
+            "postgres",
+            &format!("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{database}'"),
+        );
+        self.sql("postgres", &format!("CREATE DATABASE {copy} TEMPLATE {database}"));
+        self.sql("postgres", &format!("ALTER DATABASE {database} ALLOW_CONNECTIONS true"));
+        self.url(copy)
     }
 
     pub fn bin(program: &str) -> PathBuf {

@@ -8,6 +8,7 @@
     reason = "each program uses a part of this, and a failure here should stop it"
 )]
 
+mod authority;
 mod cluster;
 mod database;
 mod http;
@@ -26,6 +27,7 @@ use std::{
 };
 
 pub use self::{
+    authority::{Authority, require_tls_of_postgres},
     cluster::{Cluster, Options, Ran, SHARD_NAMES},
     database::Postgres,
     http::{Http, Reply, encode},

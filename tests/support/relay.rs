@@ -1,4 +1,4 @@
-//! A TCP relay on loopback, whose link can be cut, slowed or made one-way.
+//! A TCP relay on loopback, whose link can be cut, slowed or made one-way, and which can answer by itself.
 
 use std::{
     io::{Read, Write},
@@ -18,12 +18,21 @@ pub enum Link {
     /// Requests arrive, and answers wait.
     OneWay,
     Slow,
+    /// Requests arrive, and the relay answers 503 in the server's place.
+    Impostor,
     Gone,
 }
 
 pub struct Relay {
     pub address: String,
     link: Arc<Mutex<Link>>,
+}
+
+/// A balancer's own page, or one that looks just like ringway's.
+fn refusal() -> String {
+    let body = ["<h1>503 Service Unavailable</h1>", r#"{"code": "unavailable", "message": "try again"}"#]
+        [fastrand::usize(..2)];
+    format!("HTTP/1.1 503 X\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }
 
 fn pump(mut from: TcpStream, mut to: TcpStream, link: &Mutex<Link>, is_answer: bool) {
@@ -36,7 +45,11 @@ fn pump(mut from: TcpStream, mut to: TcpStream, link: &Mutex<Link>, is_answer: b
                 Link::Stalled => sleep(Duration::from_millis(5)),
                 Link::OneWay if is_answer => sleep(Duration::from_millis(5)),
                 Link::Slow => break sleep(Duration::from_millis(fastrand::u64(..80))),
-                Link::Open | Link::OneWay => break,
+                Link::Impostor if is_answer => {
+                    _ = to.write_all(refusal().as_bytes());
+                    break 'open;
+                }
+                Link::Open | Link::OneWay | Link::Impostor => break,
             }
         }
         if to.write_all(&buffer[..count]).is_err() {

@@ -30,7 +30,7 @@ pub struct StandIn {
     gone: Arc<AtomicBool>,
 }
 
-fn converse(stream: &TcpStream, answer: &dyn Fn(&mut Asked) -> (u16, String)) -> Option<()> {
+fn converse(stream: &TcpStream, answer: &dyn Fn(&mut Asked) -> (u16, Vec<u8>)) -> Option<()> {
     let mut input = BufReader::new(stream);
     loop {
         let lines: Vec<_> = input.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
@@ -45,20 +45,21 @@ fn converse(stream: &TcpStream, answer: &dyn Fn(&mut Asked) -> (u16, String)) ->
         };
         let (status, body) = answer(&mut asked);
         asked.text();
-        (&*stream)
-            .write_all(
-                format!(
-                    "HTTP/1.1 {status} X\r\nconnection: x-hop\r\nx-hop: 1\r\ncontent-length: {}\r\n\r\n{body}",
-                    body.len()
-                )
-                .as_bytes(),
-            )
-            .ok()?;
+        let head =
+            format!("HTTP/1.1 {status} X\r\nconnection: x-hop\r\nx-hop: 1\r\ncontent-length: {}\r\n\r\n", body.len());
+        (&*stream).write_all(&[head.as_bytes(), &body].concat()).ok()?;
     }
 }
 
 impl StandIn {
     pub fn new(address: &str, answer: impl Fn(&mut Asked) -> (u16, String) + Send + Sync + 'static) -> Self {
+        Self::of_bytes(address, move |asked| {
+            let (status, text) = answer(asked);
+            (status, text.into())
+        })
+    }
+
+    pub fn of_bytes(address: &str, answer: impl Fn(&mut Asked) -> (u16, Vec<u8>) + Send + Sync + 'static) -> Self {
         let (listener, answer, gone) =
             (TcpListener::bind(address).unwrap(), Arc::new(answer), Arc::<AtomicBool>::default());
         let server = Self { address: address.into(), gone: Arc::clone(&gone) };

@@ -124,6 +124,10 @@ async fn renew(
     if ring.backend() == Backend::Http || held.as_ref().is_some_and(|held| held.version > head.version) {
         head.check_running()?;
     }
+    // A copy must not send newcomers to the live pnodes.
+    if held.is_none() {
+        head.check_control()?;
+    }
     Ok(ring)
 }
 

@@ -36,7 +36,8 @@ pub(super) async fn list_replaced(
     Path(name): Path<String>,
     Query(page): Query<Page>,
 ) -> Reply<ReplacedPage> {
-    let ((_, ring), limit) = (control.ring(&name).await?, page_size(page.limit, 1000, 1000)? as usize);
+    let ((head, ring), limit) = (control.ring(&name).await?, page_size(page.limit, 1000, 1000)? as usize);
+    head.check_control()?;
     replaced::page(&control, &ring, page.marker.as_deref(), limit, page.min_age.map(|age| age.0)).await.map(Json)
 }
 
@@ -50,6 +51,7 @@ pub(super) async fn acknowledge(
     Path(name): Path<String>,
     Json(Acknowledge { ids }): Json<Acknowledge>,
 ) -> Reply<Acknowledged> {
-    let (_, ring) = control.ring(&name).await?;
+    let (head, ring) = control.ring(&name).await?;
+    head.check_control()?;
     Ok(Json(Acknowledged { removed: replaced::acknowledge(&control, &ring, ids).await? }))
 }

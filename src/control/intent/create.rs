@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use tokio::task::block_in_place;
 
-use super::inherit;
+use super::{check_fields, inherit};
 use crate::{
     control::{
         Control,
@@ -83,6 +83,7 @@ impl NewRing {
 
     pub async fn create(self, control: &Control, tuning: Tuning, author: &Author) -> Result<OperationId, ApiError> {
         let exists = || Code::Conflict.because(format!("there is already a ring {}", self.header.name));
+        check_fields(control, &self.topology).await?;
         let findings = self.preflight(control).await?;
         let ring = self.ring(RingVersion::FIRST)?;
         let transaction = control.database.begin().await?;

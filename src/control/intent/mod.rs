@@ -13,11 +13,12 @@ use tokio::task::block_in_place;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Control, preflight,
+    Control, preflight, pulse,
     store::{
         members, moves,
         operations::{self, New, Record},
         rings::{self, Author, Note, RingRow},
+        sessions,
     },
     survey,
     work::Work,
@@ -113,6 +114,13 @@ impl Present {
         header: &Header,
         change: &Change,
     ) -> Result<preflight::Findings, ApiError> {
+        // A preflight writes probes, which a copy of control must not.
+        if self.row.head.doubt.is_some() {
+            return Ok(preflight::Findings {
+                problems: Vec::from_iter(self.row.head.check_running().err().map(|error| error.message)),
+                ..preflight::Findings::default()
+            });
+        }
         let old = self.ring.header();
         let concerned = header
             .pnodes
@@ -184,6 +192,16 @@ pub(super) fn inherit(topology: &mut Topology, present: Option<&Present>) -> Res
     if problems.is_empty() { Ok(()) } else { Err(Code::InvalidTopology.listing(problems)) }
 }
 
+/// A manager of protocol 1 would drop a field that it does not know.
+pub(super) async fn check_fields(control: &Control, topology: &Topology) -> Result<(), ApiError> {
+    let managers = sessions::managers(&control.database.connect().await?).await?;
+    match managers.iter().find(|manager| manager.protocol < 2 && topology.max_rewind.is_some()) {
+        Some(old) => Err(Code::InvalidTopology
+            .listing(vec![format!("max_rewind cannot be set until manager {} has been upgraded", old.id)])),
+        None => Ok(()),
+    }
+}
+
 pub(super) struct Submission {
     pub topology: Topology,
     pub precondition: Option<Precondition>,
@@ -198,6 +216,8 @@ pub(super) async fn apply(
     submission: Submission,
 ) -> Result<Option<OperationId>, ApiError> {
     let Submission { topology: given, precondition, tuning, author } = submission;
+    pulse::await_verdict(control, name).await?;
+    check_fields(control, &given).await?;
     for _ in 0..4 {
         let (present, mut topology) = (Present::read(control, name).await?, given.clone());
         inherit(&mut topology, present.as_ref())?;
@@ -220,7 +240,7 @@ pub(super) async fn apply(
         if change == Change::None {
             return Ok(None);
         }
-        survey::notice_restored_control(control, name).await?;
+        survey::confirm_control(control, name).await?;
         let findings = checked.preflight(control, &checked.header_for(&topology), &change).await?.passed()?;
 
         let transaction = control.database.begin().await?;
@@ -317,9 +337,9 @@ pub(super) async fn set_urls(
     url: Urls,
     author: &Author,
 ) -> Result<Arc<Ring>, ApiError> {
-    let (urls, checked) =
-        (tidy_urls(pnode, url)?, Present::read(control, name).await?.ok_or_else(|| rings::not_found(name))?);
-    survey::notice_restored_control(control, name).await?;
+    let urls = tidy_urls(pnode, url)?;
+    survey::confirm_control(control, name).await?;
+    let checked = Present::read(control, name).await?.ok_or_else(|| rings::not_found(name))?;
     checked
         .preflight(control, &readdressed(&checked.row, &checked.ring, pnode, &urls)?.0, &Change::Urls)
         .await?

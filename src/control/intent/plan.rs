@@ -5,9 +5,9 @@ use std::{collections::BTreeMap, sync::Arc};
 use itertools::{EitherOrBoth, Itertools};
 use tokio::task::block_in_place;
 
-use super::{Change, NewRing, Present, inherit, plan_tag};
+use super::{Change, NewRing, Present, check_fields, inherit, plan_tag};
 use crate::{
-    control::{Control, preflight::Findings, sizes},
+    control::{Control, preflight::Findings, pulse, sizes},
     placement::{Edit, Ring, RingVersion, planner, planner::Move, reshape},
     protocol::{
         ApiError, Code,
@@ -101,6 +101,8 @@ pub(in crate::control) async fn plan(
     mut topology: Topology,
     may_probe: bool,
 ) -> Result<Plan, ApiError> {
+    pulse::await_verdict(control, name).await?;
+    check_fields(control, &topology).await?;
     let present = Present::read(control, name).await?;
     inherit(&mut topology, present.as_ref())?;
     let tag = plan_tag(present.as_ref(), &topology);
@@ -142,7 +144,7 @@ pub(in crate::control) async fn plan(
         moves: moves.iter().map(describe_move).collect(),
         pnodes: tally(Some(&present.ring), &end),
         changes: describe(&present.intent, &topology),
-        problems: refusal.into_iter().chain(findings.problems).collect(),
+        problems: refusal.into_iter().chain(findings.problems).unique().collect(),
         warnings: findings.warnings,
         ..Plan::default()
     };

@@ -11,9 +11,10 @@ use crate::{
         shards::{INSPECT_TIMEOUT, Shards},
         work::{Fault, Memo, Stage, Stop},
     },
-    placement::{Backend, Edit, PointRange, Ring, RingVersion, coalesce, without},
+    placement::{Backend, Edit, PointRange, Ring, RingVersion, any_overlap, coalesce, without},
     protocol::{
         fence::{Command, Hold, Order},
+        operation::HoldCode,
         shard::Change,
     },
 };
@@ -46,9 +47,20 @@ pub(super) async fn run(job: &Job, version: RingVersion, accepted: &[String]) ->
 
 async fn close(shards: &Shards, ring: &Ring, version: RingVersion, after_seconds: u64) -> Result<(), Fault> {
     let (holdings, mut orders, mut purging) = (ring.holdings(), BTreeMap::new(), None);
+    let mut fences = vec![];
     for pnode in ring.pnodes() {
+        fences.push(shards.look_at(&pnode.name, INSPECT_TIMEOUT).await?.fence);
+    }
+    let anywhere = coalesce(fences.iter().flat_map(|fence| fence.ranges(|standing| standing.hold.is_whole())));
+    for (pnode, fence) in ring.pnodes().iter().zip(&fences) {
         let own = coalesce(holdings.get(&pnode.slot).into_iter().flatten().copied());
-        let fence = shards.look_at(&pnode.name, INSPECT_TIMEOUT).await?.fence;
+        // Another pnode may have lost commits too, and then a copy that we would purge is the only one.
+        let mut lacking =
+            own.iter().flat_map(|range| fence.within(*range)).filter(|interval| !interval.standing.hold.is_whole());
+        if let Some(interval) = lacking.find(|interval| any_overlap(&[interval.range], &anywhere)) {
+            let message = format!("pnode {}: it lacks {}, of which another pnode has rows", pnode.name, interval.range);
+            return Err(Fault::grave(HoldCode::FenceMismatch, message).on(&pnode.name));
+        }
         // Part of a copy is worse than none: it would pass for all of the range.
         let partial = own
             .iter()

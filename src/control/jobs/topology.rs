@@ -1,5 +1,7 @@
 //! Brings a ring to its topology: enrol the pnodes, resize, rebalance, and retire those left out.
 
+use std::time::Duration;
+
 use itertools::Itertools;
 
 use super::{to_owners, widened};
@@ -7,12 +9,17 @@ use crate::{
     control::{
         barrier,
         job::Job,
-        moves,
+        moves, pulse,
+        shards::INSPECT_TIMEOUT,
         store::{claims, members},
         work::{Fault, Memo, Stage, Stop},
     },
-    placement::{Backend, Edit, PointRange, Ring, RingVersion, planner, reshape},
-    protocol::{fence::Command, operation::HoldCode, shard::Change},
+    placement::{Backend, Edit, PointRange, Ring, RingVersion, coalesce, planner, reshape, without},
+    protocol::{
+        fence::{Command, Hold},
+        operation::HoldCode,
+        shard::{Change, Inspection},
+    },
 };
 
 pub(super) async fn run(job: &Job, version: RingVersion, resize: Option<u32>) -> Result<String, Stop> {
@@ -53,6 +60,8 @@ pub(super) async fn enrol(job: &Job, version: RingVersion) -> Result<(), Stop> {
     if version == RingVersion::FIRST && job.backend == Backend::Store {
         shards.fence(version, to_owners(&*job.ring().await?, &[PointRange::ALL], Command::Own)).await?;
     }
+    // The first pulse records where each database is, before it holds anything.
+    _ = tokio::time::timeout(Duration::from_secs(1), pulse::advance(&job.control, &job.ring_name)).await;
     Ok(())
 }
 
@@ -107,6 +116,30 @@ async fn resize_to(job: &Job, count: usize) -> Result<(), Stop> {
     }
 }
 
+/// A pnode that has left purges by its own clock, so it stays while it has rows that a standby lacks.
+async fn check_secured(job: &Job, leaving: &[String]) -> Result<(), Fault> {
+    let shards = job.shards().await?;
+    let found = shards.inspect_all(&leaving.iter().map(String::as_str).collect_vec(), INSPECT_TIMEOUT).await?;
+    let kept = found.iter().flat_map(|(pnode, found)| {
+        found.fence.ranges(|standing| standing.hold == Hold::Kept).into_iter().map(move |range| (pnode, range))
+    });
+    let (kept, ring) = (kept.collect_vec(), job.ring().await?);
+    let owners = kept
+        .iter()
+        .flat_map(|(_, range)| ring.vnodes_in(*range))
+        .map(|vnode| ring.owner(&vnode.entry).name())
+        .unique()
+        .collect_vec();
+    let secured = coalesce(shards.inspect_all(&owners, INSPECT_TIMEOUT).await?.values().flat_map(Inspection::secured));
+    match kept.iter().find_map(|(pnode, range)| Some((pnode, *without(*range, &secured).first()?))) {
+        Some((pnode, range)) => Err(Fault::passing(format!(
+            "pnode {pnode} keeps the rows of {range} until the standbys of pnode {} have them",
+            ring.locate_point(range.start).pnode.name()
+        ))),
+        None => Ok(()),
+    }
+}
+
 async fn retire(job: &Job) -> Result<(), Stop> {
     let (ring, topology) = (job.ring().await?, job.ring_row().await?.topology);
     if let Some(entry) = ring.entries().find(|entry| ring.owner(entry).weight == 0.0) {
@@ -134,6 +167,7 @@ async fn retire(job: &Job) -> Result<(), Stop> {
     }
     let summary = format!("removed {}", leaving.iter().map(|name| format!("pnode {name}")).join(", "));
     if job.backend == Backend::Store {
+        check_secured(job, &leaving).await?;
         // Leaving takes a version of its own, so that no earlier order to join can undo it.
         if job.memo().version == RingVersion::default() {
             let change = job.begin_on_ring().await?;

@@ -29,7 +29,7 @@ fn owns_nothing(ring: &Ring, pnode: &str) -> bool {
 pub(super) async fn run(job: &Job) -> Result<String, Stop> {
     job.heed()?;
     let mut faults = vec![];
-    for fault in survey(&job.control, &job.ring_name, true).await?.into_values() {
+    for fault in survey(&job.control, &job.ring_name, true).await?.unwell.into_values() {
         match fault.hold {
             None => return Err(fault.into()),
             Some(_) => faults.push(fault),

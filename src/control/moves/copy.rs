@@ -111,6 +111,12 @@ impl LegCopy<'_> {
             Ok(stepped) => stepped,
             Err(error) => return Err(self.shards.blame(error.into(), &[to, from]).await),
         };
+        if stepped.lost {
+            return Err(Fault::lost_copy(format!(
+                "the database of pnode {to} has lost commits, or that of {from} has failed over, so {} is copied again",
+                self.range
+            )));
+        }
         let differ = |range| {
             Fault::grave(HoldCode::ComparisonFailed, format!("pnodes {from} and {to} hold different rows in {range}"))
                 .on(to)

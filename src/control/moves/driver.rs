@@ -6,22 +6,23 @@ use itertools::Itertools;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{
-    Wave, copy,
+    Leg, Wave, copy,
     step::{Action, Mover, Seen, Task, is_timed, step},
-    webhook,
+    targets, webhook,
 };
 use crate::{
     control::{
         barrier,
         job::Job,
         metrics::{MOVE_PHASES, READ_ONLY_SECONDS},
-        shards::Shards,
+        shards::{INSPECT_TIMEOUT, Shards},
         store::{claims, moves, sessions},
         work::{Fault, Memo, Stop},
     },
-    placement::{Backend, Ring, coalesce, planner::Move},
+    placement::{Backend, Ring, coalesce, planner::Move, without},
     protocol::{
         operation::{HoldCode, Phase},
+        shard::Change,
         topology::Topology,
     },
     sabotage::failpoint,
@@ -161,14 +162,35 @@ impl Driver<'_> {
             }
         }
         let pnodes = wave.legs.iter().flat_map(|leg| [leg.from.as_str(), &leg.to]).unique().collect_vec();
-        Ok(self.shards.check(&pnodes, mover == Mover::Shards).await?)
+        if mover != Mover::Shards {
+            return Ok(self.shards.check(&pnodes, false).await?);
+        }
+        // A pnode that owns nothing may have lost its joining, and is not quarantined for that.
+        let found = self.shards.inspect_all(&pnodes, INSPECT_TIMEOUT).await?;
+        let join = Change::Join { ring: self.job.ring_name.clone(), keep_replaced: self.topology.keep_replaced };
+        let strangers = found.into_iter().filter(|(_, found)| found.identity.current().is_none());
+        Ok(self
+            .shards
+            .direct_all(wave.version, strangers.map(|(pnode, _)| (pnode, join.clone())).collect_vec())
+            .await?)
     }
 
     async fn perform(&self, task: Task, wave: &Wave) -> Result<(), Fault> {
         failpoint(task).await;
+        match self.attempt(task, wave).await {
+            Err(fault) => Err(targets::explain(&self.shards, wave, task, fault).await),
+            done => done,
+        }
+    }
+
+    async fn attempt(&self, task: Task, wave: &Wave) -> Result<(), Fault> {
         let Self { job, topology, shards } = self;
-        if let Some((side, command)) = task.command(topology.purge_after_seconds()) {
-            let told = shards.fence(wave.version, wave.orders(side, command));
+        let secured = if task == Task::Purge { targets::secured(shards, wave).await? } else { vec![] };
+        // Rows that are kept at all are purged by the patrol, once it finds their range secured.
+        let purge_after =
+            |leg: &Leg| topology.purge_after_seconds().max(u64::from(!without(leg.range, &secured).is_empty()));
+        if let Some((side, command)) = task.command(purge_after) {
+            let told = shards.fence_for_copy(wave.version, Some(wave.copy), wave.orders(side, command));
             if task != Task::Discard {
                 return told.await;
             }

@@ -4,6 +4,7 @@
 mod copy;
 mod driver;
 pub(super) mod step;
+mod targets;
 mod wave;
 mod webhook;
 

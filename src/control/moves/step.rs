@@ -61,12 +61,12 @@ pub(in crate::control) enum Hook {
 
 impl Task {
     /// The fence command that this task is, if it is one.
-    pub fn command(self, purge_after: u64) -> Option<(Side, impl Fn(&Leg) -> Command)> {
+    pub fn command(self, purge_after: impl Fn(&Leg) -> u64) -> Option<(Side, impl Fn(&Leg) -> Command)> {
         let (side, command) = match self {
             Self::Log => (Side::Source, Command::Log { brake_ms: 0 }),
             Self::Freeze => (Side::Source, Command::Freeze),
             Self::Release => (Side::Source, Command::Release),
-            Self::Purge => (Side::Source, Command::Purge { after_seconds: purge_after }),
+            Self::Purge => (Side::Source, Command::Purge { after_seconds: 0 }),
             Self::Reopen => (Side::Source, Command::Reopen),
             Self::Receive => (Side::Target, Command::Receive(Default::default())),
             Self::Seal => (Side::Target, Command::Seal),
@@ -75,7 +75,11 @@ impl Task {
             Self::Discard => (Side::Target, Command::Discard),
             _ => return None,
         };
-        Some((side, move |leg: &Leg| if self == Self::Receive { Command::Receive(leg.mode) } else { command }))
+        Some((side, move |leg: &Leg| match command {
+            Command::Receive(_) => Command::Receive(leg.mode),
+            Command::Purge { .. } => Command::Purge { after_seconds: purge_after(leg) },
+            other => other,
+        }))
     }
 }
 
@@ -138,11 +142,11 @@ pub(in crate::control) fn is_timed(wave: &Wave, seen: &Seen) -> bool {
 }
 
 pub(in crate::control) fn step(wave: &Wave, seen: &Seen) -> Action {
-    let grave = seen.fault.as_ref().is_some_and(|fault| fault.hold.is_some());
+    let ends_copy = seen.fault.as_ref().is_some_and(|fault| fault.hold.is_some() || fault.spoils_copy);
     let (turn_back, next) = match wave.phase {
         Phase::Pending => (false, Phase::Copying),
         // Nobody waits on a copy, so it keeps its progress through a passing fault or a pause.
-        Phase::Copying => (grave || seen.order == Some(Order::Cancel), Phase::ReadOnly),
+        Phase::Copying => (ends_copy || seen.order == Some(Order::Cancel), Phase::ReadOnly),
         Phase::ReadOnly | Phase::Moving => {
             let next = if wave.phase == Phase::ReadOnly { Phase::Moving } else { Phase::Committed };
             (seen.fault.is_some() || seen.order.is_some() || (seen.overdue && is_timed(wave, seen)), next)

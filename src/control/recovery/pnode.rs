@@ -1,97 +1,117 @@
-//! Gives each range of a lost pnode to whoever has its newest whole copy, or starts it empty.
+//! Recovers one pnode: finds what is at its address, reports what that costs, and if asked, goes ahead.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use itertools::Itertools;
+use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::{announce, supersede};
+use super::{LeftBehind, announce, fates, supersede};
 use crate::{
     control::{
-        Control,
+        Control, addresses,
         intent::{self, Present},
         preflight,
         shards::{INSPECT_TIMEOUT, Shards},
         store::{
-            members,
+            members::{self, Member},
             rings::{self, Author, Note},
         },
         survey,
     },
-    placement::{Backend, Edit, Entry, PointRange, Ring, RingVersion, Slot, Transit, Vnode},
+    placement::{Backend, Edit, Header, Ring, Slot},
     protocol::{
         ApiError, Code,
+        error::to_json,
         fence::Fence,
         operation::OperationId,
-        ring::{RecoverPnode, RecoveredRange, Recovery},
-        shard::{Expected, Inspection},
+        ring::{RecoverPnode, Recovery},
+        shard::Inspection,
     },
 };
 
-struct Fate {
-    vnode: Vnode,
-    to: Slot,
-    rows_as_of: Option<RingVersion>,
-}
+/// A shard that is only restarting must not lose its ranges.
+const SILENCE_BEFORE_GIVING_AWAY: Duration = Duration::from_secs(30);
+const GIVEN_AWAY: &str = "its ranges go to the other pnodes, and it leaves the ring";
 
-/// `fences` has the lost pnode's own only if its database is adopted.
-fn decide(ring: &Ring, lost: Slot, fences: &BTreeMap<Slot, Fence>) -> Option<Vec<Fate>> {
-    let best_copy = |range: PointRange| {
-        let rate = |(slot, fence): (&Slot, &Fence)| {
-            let whole = fence.within(range).filter_map(|part| {
-                Some((part.range.width(), part.standing.whole_as_of()?, part.standing.hold.serves()))
-            });
-            whole.reduce(|a, b| (a.0 + b.0, a.1.min(b.1), a.2 && b.2)).map(|rating| (rating, *slot))
-        };
-        fences.iter().filter_map(rate).max().map(|((_, version, _), slot)| (slot, version))
-    };
-    let fate = |vnode: Vnode| {
-        best_copy(vnode.range).map_or(Fate { vnode, to: lost, rows_as_of: None }, |(to, version)| Fate {
-            vnode,
-            to,
-            rows_as_of: Some(version),
-        })
-    };
-    let mut fates = ring.vnodes().filter(|vnode| vnode.entry.slot == lost).map(fate).collect_vec();
-    if fences.contains_key(&lost) {
-        return Some(fates);
-    }
-
-    // The empty ones go out in unbroken runs, by weight.
-    let heirs = ring.pnodes().iter().filter(|pnode| pnode.slot != lost && pnode.weight > 0.0).collect_vec();
-    let (total, mut empty) = (
-        heirs.iter().map(|pnode| pnode.weight).sum::<f64>(),
-        fates.iter_mut().filter(|fate| fate.to == lost).collect_vec(),
+fn describe(found: &Inspection, member: Option<&Member>) -> String {
+    let as_of = found.pulse.as_ref().filter(|shown| shown.latest.number > 0);
+    let lost = as_of.map_or_else(
+        || "writes since then are lost".into(),
+        |shown| format!("writes since about {:.0} are lost", shown.latest.at),
     );
-    let ends = heirs
-        .iter()
-        .scan(0.0, |sum, pnode| Some(std::mem::replace(sum, *sum + pnode.weight) + pnode.weight))
-        .collect_vec();
-    let count = empty.len() as f64;
-    for (at, fate) in empty.iter_mut().enumerate() {
-        fate.to = heirs.get(ends.partition_point(|end| *end < (at as f64 + 0.5) / count * total))?.slot;
+    match (found.identity.current(), member.and_then(|member| preflight::copy_objection(found, member))) {
+        (None, _) => "an empty database, which takes its place".into(),
+        (Some(_), _) if found.identity.quarantined => format!("its database, restored from a backup: {lost}"),
+        (Some(_), Some(copy)) => copy.into(),
+        (Some(_), None) => "its database, with no sign of a restore".into(),
     }
-    (!heirs.is_empty()).then_some(fates)
 }
 
-fn report(ring: &Ring, fates: &[Fate]) -> Vec<RecoveredRange> {
-    let ranges = fates.iter().map(|fate| RecoveredRange {
-        range: fate.vnode.range,
-        vnodes: 1,
-        to: ring.pnodes()[ring.index_of(fate.to)].name.clone(),
-        rows_as_of: fate.rows_as_of,
-    });
-    let join = |low: RecoveredRange, high: RecoveredRange| match low.range.end.next() == Some(high.range.start)
-        && (&low.to, low.rows_as_of) == (&high.to, high.rows_as_of)
-    {
-        true => Ok(RecoveredRange {
-            range: PointRange { start: low.range.start, end: high.range.end },
-            vnodes: low.vnodes + 1,
-            ..low
-        }),
-        false => Err((low, high)),
+/// What is at the pnode's addresses in words, and its database if that is to be adopted.
+async fn find(
+    control: &Control,
+    header: &Header,
+    pnode: &str,
+    urls: &[String],
+    member: Option<&Member>,
+    request: &RecoverPnode,
+) -> Result<(String, Option<Inspection>), ApiError> {
+    if request.give_away {
+        return Ok((GIVEN_AWAY.into(), None));
+    }
+    // Someone who has seen a report, and bound the run to it, has chosen already.
+    let waits = request.accept_data_loss && request.if_report.is_none();
+    let deadline = Instant::now() + if waits { SILENCE_BEFORE_GIVING_AWAY } else { Duration::ZERO };
+    let found = loop {
+        let is_last = Instant::now() >= deadline;
+        match addresses::inspect_one_database(control, pnode, urls, member.map(|member| &member.expected)).await? {
+            Ok(found) => break found,
+            Err(error) if request.url.is_some() => return Err(Code::PreflightFailed.because(error.message)),
+            Err(error) if matches!(error.code, Code::Unauthorized | Code::Forbidden) => {
+                return Err(Code::PreflightFailed
+                    .because(format!("{error}; it is not silent, so correct its token, or pass --give-away")));
+            }
+            Err(error) if is_last => return Ok((format!("{error}; so {GIVEN_AWAY}"), None)),
+            Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
     };
-    ranges.coalesce(join).collect()
+    match preflight::objection(&found, header, pnode) {
+        Some(objection) => Err(Code::PreflightFailed.because(format!(
+            "pnode {pnode}: {objection}; correct its URL with `ringway pnode set-url`, or pass --give-away"
+        ))),
+        None => Ok((describe(&found, member), Some(found))),
+    }
+}
+
+/// The fences of the other pnodes, and the names of those that do not answer.
+async fn other_fences(shards: &Shards, ring: &Ring, lost: Slot) -> (BTreeMap<Slot, Fence>, String) {
+    let others = ring.pnodes().iter().filter(|other| other.slot != lost);
+    let looks =
+        join_all(others.map(async |other| (other, shards.look_at(&other.name, INSPECT_TIMEOUT).await)).collect_vec())
+            .await;
+    let silent = looks.iter().filter(|(_, look)| look.is_err()).map(|(other, _)| other.name()).join(", ");
+    // Another that was restored counts too: it may have the only copy.
+    let fences = looks.into_iter().filter_map(|(other, look)| {
+        let is_its_own = |found: &Inspection| {
+            shards
+                .members
+                .get(&other.name)
+                .is_some_and(|known| known.expected.database_id == found.identity.database_id)
+        };
+        Some((other.slot, look.ok().filter(is_its_own)?.fence))
+    });
+    (fences.collect(), silent)
+}
+
+/// Stands for all that a report shows. A quarantined database has a fixed pulse, which tells one backup from another.
+fn report_id(ring: &Ring, pnode: &str, urls: &[String], adopted: Option<&Inspection>, report: &Recovery) -> String {
+    let database = adopted.map(|found| {
+        let backup = found.pulse.as_ref().filter(|_| found.identity.quarantined).map(|shown| shown.latest);
+        (urls, &found.identity.database_id, &report.found, backup)
+    });
+    format!("{:016x}", xxh3_64(&to_json(&(ring.id(), pnode, database, &report.ranges))))
 }
 
 pub(in crate::control) async fn recover_pnode(
@@ -101,130 +121,87 @@ pub(in crate::control) async fn recover_pnode(
     request: RecoverPnode,
     author: &Author,
 ) -> Result<(Recovery, Option<OperationId>), ApiError> {
-    let (_, ring) = control.ring(name).await?;
-    let lost = ring.header().pnode(pnode).ok_or_else(|| intent::no_pnode(name, pnode))?;
-    if ring.backend() != Backend::Store {
+    let (_, before) = control.ring(name).await?;
+    let lost = before.header().pnode(pnode).ok_or_else(|| intent::no_pnode(name, pnode))?;
+    if before.backend() != Backend::Store {
         return Err(Code::InvalidOperation.because(
             "an http ring's data is its servers' own; point the pnode at a replacement with `ringway pnode set-url`",
         ));
     }
-    survey::notice_restored_control(control, name).await?;
-    let (shards, has_new_url) = (Shards::of(control, Arc::clone(&ring)).await?, request.url.is_some());
-    let urls = request.url.map_or_else(|| Ok(lost.urls.clone()), |url| intent::tidy_urls(pnode, url))?;
-    let expected = shards.members.get(pnode);
-    let (found, adopted) = match preflight::inspect(control, pnode, &urls, expected).await {
-        _ if request.give_away => ("its ranges go to the other pnodes, and it leaves the ring".to_owned(), None),
-        Err(error) if has_new_url => return Err(Code::PreflightFailed.because(error.message)),
-        Err(error) => (format!("{error}; so its ranges go to the other pnodes, and it leaves the ring"), None),
-        Ok(found) => {
-            if let Some(objection) = preflight::objection(&found, ring.header(), pnode) {
-                return Err(Code::PreflightFailed.because(format!(
-                    "pnode {pnode}: {objection}; correct its URL with `ringway pnode set-url`, or pass --give-away"
-                )));
-            }
-            let what = match found.identity.current() {
-                None => "an empty database, which takes its place",
-                Some(_) if found.identity.quarantined => {
-                    "its database, restored from a backup: writes since then are lost"
-                }
-                Some(_) => "its database, with no sign of a restore",
-            };
-            (what.to_owned(), Some(found))
-        }
-    };
+    survey::confirm_control(control, name).await?;
+    let urls = request.url.clone().map_or_else(|| Ok(lost.urls.clone()), |url| intent::tidy_urls(pnode, url))?;
+    let known = members::of(&control.database.connect().await?, before.id()).await?;
+    let (found, adopted) = find(control, before.header(), pnode, &urls, known.get(pnode), &request).await?;
 
-    let others = ring.pnodes().iter().filter(|other| other.slot != lost.slot);
-    let looks =
-        join_all(others.map(async |other| (other, shards.look_at(&other.name, INSPECT_TIMEOUT).await)).collect_vec())
-            .await;
-    let silent = looks.iter().filter(|(_, look)| look.is_err()).map(|(other, _)| other.name()).join(", ");
-    // Another that was restored counts too: it may have the only copy.
-    let fences = looks.into_iter().filter_map(|(other, look)| {
-        let is_its_own = |found: &Inspection| {
-            shards.members.get(&other.name).is_some_and(|known| known.database_id == found.identity.database_id)
-        };
-        Some((other.slot, look.ok().filter(is_its_own)?.fence))
-    });
+    let changed = || Code::Conflict.because("the ring changed meanwhile; try again");
+    let (_, ring) = control.ring(name).await?;
+    if ring.header() != before.header() {
+        return Err(changed());
+    }
+    let shards = Shards::of(control, Arc::clone(&ring)).await?;
+    let (mut fences, silent) = other_fences(&shards, &ring, lost.slot).await;
     // A database that has left the ring, or never joined it, holds nothing that counts.
-    let own = adopted.as_ref().map(|found| {
+    fences.extend(adopted.as_ref().map(|found| {
         (lost.slot, if found.identity.current().is_some() { found.fence.clone() } else { Fence::default() })
-    });
-    let no_heir = || {
+    }));
+    let fates = fates::decide(&ring, lost.slot, &fences).ok_or_else(|| {
         Code::InvalidOperation.because(
             "no other pnode has a weight, so nothing can take its ranges; start a shard on an empty database and pass \
              its --url",
         )
-    };
-    let fates = decide(&ring, lost.slot, &fences.chain(own).collect()).ok_or_else(no_heir)?;
+    })?;
     if !silent.is_empty() && !request.ignore_silent {
         return Err(Code::PreflightFailed.because(format!(
             "these pnodes do not answer, and may have copies that would be lost: {silent}; start them, or if they are \
              lost too, pass --ignore-silent"
         )));
     }
-    let recovery = Recovery { found, ranges: report(&ring, &fates), operation: None };
+    let mut recovery = Recovery { id: String::new(), found, ranges: fates::report(&ring, &fates), operation: None };
+    recovery.id = report_id(&ring, pnode, &urls, adopted.as_ref(), &recovery);
+    if request.if_report.is_some_and(|wanted| wanted != recovery.id) {
+        return Err(Code::PreconditionFailed.because(format!(
+            "the outcome would not be the one in that report, so nothing was changed; ask for a new report. Now: {}",
+            recovery.found
+        )));
+    }
     if !request.accept_data_loss {
         return Ok((recovery, None));
     }
 
-    if let (None, Some(known)) = (&adopted, expected) {
-        // If it still runs, this quarantines it, so that a stale proxy cannot write to it.
-        _ = preflight::inspect(control, pnode, &lost.urls, Some(&Expected { serial: u64::MAX, ..known.clone() })).await;
-    }
+    let recovered = |row: &rings::RingRow| {
+        let (mut header, mut topology) = intent::readdressed(row, &ring, pnode, &urls)?;
+        header.pnodes.retain(|other| adopted.is_some() || other.name != pnode);
+        topology.pnodes.retain(|other| adopted.is_some() || other.name != pnode);
+        Ok::<_, ApiError>((header, topology))
+    };
+    let row = rings::find(&control.database.connect().await?, name).await?.ok_or_else(changed)?;
+    let left_behind = LeftBehind::new(ring.header(), &recovered(&row)?.0, &shards.members);
+    left_behind.quarantine(control).await;
+
     let transaction = control.database.begin().await?;
     let Present { row, ring: now, .. } = Present::lock(control, &transaction, name).await?;
-    if !now
-        .vnodes()
-        .filter(|vnode| vnode.entry.slot == lost.slot)
-        .map(|vnode| vnode.range)
-        .eq(fates.iter().map(|fate| fate.vnode.range))
-        || now.header() != ring.header()
-    {
-        return Err(Code::Conflict.because("the ring changed meanwhile; try again"));
+    if now.header() != ring.header() || fates::decide(&now, lost.slot, &fences).as_ref() != Some(&fates) {
+        return Err(changed());
     }
-    let (mut header, mut topology) = intent::readdressed(&row, &now, pnode, &urls)?;
-    match &adopted {
-        Some(found) => {
-            members::put(
-                &transaction,
-                now.id(),
-                &BTreeMap::from([(pnode.to_owned(), found.identity.database_id.clone())]),
-            )
-            .await?
-        }
-        None => {
-            header.pnodes.retain(|other| other.name != pnode);
-            topology.pnodes.retain(|other| other.name != pnode);
-            members::keep_only(&transaction, now.id(), &header.pnodes.iter().map(|other| other.name()).collect_vec())
-                .await?;
-        }
-    }
-    let mut heirs = fates.iter().map(|fate| fate.to);
-    let touched = now.entries().filter(|entry| entry.slot == lost.slot || entry.transit != Transit::Settled);
-    let upserts = touched
-        .map(|entry| Entry {
-            slot: if entry.slot == lost.slot { heirs.next().unwrap_or(entry.slot) } else { entry.slot },
-            transit: Transit::Settled,
-            ..*entry
-        })
-        .collect();
-
+    let (header, topology) = recovered(&row)?;
+    members::keep_only(&transaction, now.id(), &header.pnodes.iter().map(|other| other.name()).collect_vec()).await?;
+    let databases = adopted.iter().map(|found| (pnode.to_owned(), found.identity.database_id.clone())).collect();
+    members::put(&transaction, now.id(), &databases).await?;
+    left_behind.record(&transaction, &header).await?;
     rings::set_topology(&transaction, now.id(), &topology, false).await?;
-    let started = supersede(
-        &transaction,
-        now.id(),
-        now.version().next(),
-        adopted.iter().map(|_| pnode.to_owned()).collect(),
-        author,
-    )
-    .await?;
+    let started =
+        supersede(&transaction, now.id(), now.version().next(), databases.into_keys().collect(), author).await?;
     let note = Note {
         summary: &format!("recovering pnode {pnode}, accepting the loss of data"),
         operation: Some(started.0),
         author,
     };
-    let next =
-        rings::advance(&transaction, &row, &now, Edit { header: Some(header), upserts, removed: vec![] }, note).await?;
+    let edit = Edit {
+        header: Some(header),
+        upserts: fates::upserts(&now, lost.slot, &fates, row.next_vnode),
+        removed: vec![],
+    };
+    let next = rings::advance(&transaction, &row, &now, edit, note).await?;
     announce(&transaction, &started).await?;
     transaction.commit().await?;
     control.rings.put(next);

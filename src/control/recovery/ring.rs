@@ -6,22 +6,35 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use itertools::Itertools;
 
-use super::{announce, supersede};
+use super::{
+    LeftBehind, announce,
+    copies::{Stretch, best_copies},
+    supersede,
+};
 use crate::{
     control::{
-        Control, barrier,
-        intent::{NewRing, Present, inherit},
-        preflight,
+        Control,
+        addresses::{self, Proof},
+        barrier,
+        intent::{NewRing, Present, check_fields, inherit},
+        preflight, pulse,
+        shards::INSPECT_TIMEOUT,
         store::{
             members,
             rings::{self, Author, Note},
             sessions,
         },
+        survey,
     },
-    placement::{Backend, Entry, Header, Mode, Point, Ring, RingVersion, Transit, VnodeId},
+    placement::{Backend, Entry, Header, Mode, Point, Ring, RingVersion, Slot, Transit, VnodeId},
     protocol::{
-        ApiError, Code, cluster::Registration, fence::Fence, operation::OperationId, shard::Inspection,
-        status::ProxyStatus, topology::Topology,
+        ApiError, Code,
+        cluster::Registration,
+        fence::Fence,
+        operation::OperationId,
+        shard::{Inspect, Inspection},
+        status::ProxyStatus,
+        topology::Topology,
     },
     transport::endpoints::Call,
 };
@@ -29,40 +42,30 @@ use crate::{
 /// Versions that nothing reachable has seen may have been issued too, so we start well above.
 const MARGIN: u64 = 1000;
 
-/// Gives each point to the pnode that serves it by the latest order. A move whose target had begun
-/// to serve is thereby finished, and any other undone. Vnodes are cut where the owner changes.
-/// If data may be lost, a point that nobody serves goes to its newest whole copy, or starts empty.
+/// Gives each point to the pnode that has its newest whole copy, which unless data was lost is one
+/// that serves it. A move whose target had begun to serve is thereby finished, and any other undone.
+/// Vnodes are cut where the owner changes. If data may be lost, a point with no copy starts empty.
 fn rebuild(
     header: &Header,
     layout: &[Entry],
     first_free: u32,
-    fences: &BTreeMap<&str, &Fence>,
+    fences: &BTreeMap<Slot, Fence>,
     accept_data_loss: bool,
 ) -> Result<Vec<Entry>, String> {
-    let edges = fences
-        .values()
-        .flat_map(|fence| fence.intervals())
-        .map(|interval| interval.range.start)
-        .chain([Point::MIN])
-        .sorted()
-        .dedup();
-    let owner = |start: Point| {
-        let standings =
-            header.pnodes.iter().filter_map(|pnode| Some((fences.get(pnode.name())?.at(start), pnode.slot)));
-        let usable =
-            standings.filter(|(standing, _)| standing.hold.serves() || (accept_data_loss && standing.hold.is_whole()));
-        let best = usable
-            .max_by_key(|(standing, _)| (standing.hold.serves(), standing.whole_as_of()))
-            .map(|(standing, slot)| (start, slot, standing.mode));
+    let owner = |Stretch { range, best }| {
+        let usable = best.filter(|(_, standing)| standing.hold.serves() || accept_data_loss);
         let heir = header.pnodes.iter().find(|pnode| accept_data_loss && pnode.weight > 0.0);
-        best.or(heir.map(|pnode| (start, pnode.slot, Mode::Writable))).ok_or_else(|| {
+        let owner =
+            usable.map(|(slot, standing)| (slot, standing.mode)).or(heir.map(|pnode| (pnode.slot, Mode::Writable)));
+        owner.map(|(slot, mode)| (range.start, slot, mode)).ok_or_else(|| {
             format!(
-                "no pnode in the file serves the points from {start}; list every pnode that held data, those being \
-                 drained too, or if one was lost, pass --accept-data-loss"
+                "no pnode in the file serves the newest copy of {range}; list every pnode that held data, those being \
+                 drained too, or if one was lost or restored, pass --accept-data-loss"
             )
         })
     };
-    let runs = edges
+    let runs = best_copies(fences)
+        .into_iter()
         .map(owner)
         .collect::<Result<Vec<_>, String>>()?
         .into_iter()
@@ -88,7 +91,11 @@ async fn from_fences(
     accept_data_loss: bool,
 ) -> Result<(RingVersion, BTreeMap<String, String>), ApiError> {
     let answers = join_all(
-        new.header.pnodes.iter().map(|pnode| preflight::inspect(control, &pnode.name, &pnode.urls, None)).collect_vec(),
+        new.header
+            .pnodes
+            .iter()
+            .map(|pnode| addresses::inspect_one_database(control, &pnode.name, &pnode.urls, None))
+            .collect_vec(),
     )
     .await;
     let (found, mut problems): (Vec<(&str, Inspection)>, Vec<_>) = new
@@ -96,7 +103,7 @@ async fn from_fences(
         .pnodes
         .iter()
         .zip(answers)
-        .map(|(pnode, answer)| answer.map(|found| (pnode.name(), found)).map_err(|error| error.message))
+        .map(|(pnode, answer)| answer.flatten().map(|found| (pnode.name(), found)).map_err(|error| error.message))
         .partition_result();
     let joined =
         found.iter().filter_map(|(_, found)| found.identity.current()).find(|member| member.ring == new.header.name);
@@ -115,7 +122,7 @@ async fn from_fences(
     let fences = found
         .iter()
         .filter(|(_, found)| found.identity.current().is_some())
-        .map(|(pnode, found)| (*pnode, &found.fence))
+        .filter_map(|(pnode, found)| Some((header.pnode(pnode)?.slot, found.fence.clone())))
         .collect();
     let layout = present.map_or_else(|| new.entries.clone(), |present| present.ring.entries().copied().collect());
     let first_free = present.map_or(layout.len() as u32, |present| present.row.next_vnode.0);
@@ -173,6 +180,46 @@ async fn from_proxies(
     Ok(latest.version())
 }
 
+/// Without `--accept-data-loss`, a pnode's new address must not lead to a copy of a database that
+/// still answers at its old one.
+async fn check_new_addresses(
+    control: &Control,
+    old: &Header,
+    new: &Header,
+    databases: &BTreeMap<String, String>,
+) -> Result<(), ApiError> {
+    for (was, is) in
+        old.pnodes.iter().filter_map(|was| Some((was, new.pnode(&was.name).filter(|is| is.urls != was.urls)?)))
+    {
+        let urls = was.urls.iter().chain(&is.urls).unique().cloned().collect_vec();
+        let answers = addresses::inspect_each(control, &is.name, &urls, &Inspect::default(), INSPECT_TIMEOUT).await;
+        let is_alike = |found: &Inspection| {
+            !found.identity.quarantined && databases.get(&is.name) == Some(&found.identity.database_id)
+        };
+        let alike =
+            answers.iter().filter(|(_, found)| found.as_ref().is_ok_and(is_alike)).map(|(url, _)| *url).collect_vec();
+        if let Proof::Different(problem) = addresses::prove_one_database(control, &is.name, &alike).await? {
+            return Err(Code::PreflightFailed.listing(vec![format!(
+                "pnode {}: {problem}; to give up the old one, pass --accept-data-loss",
+                is.name
+            )]));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the pulses that keep advancing on the pnodes are this control's own.
+async fn is_live(control: &Arc<Control>, name: &str) -> Result<bool, ApiError> {
+    let checked = async {
+        survey::halt_if_restored(control, name).await?;
+        control.ring(name).await
+    };
+    match checked.await {
+        Err(error) if error.code == Code::RingNotFound => Ok(false),
+        checked => Ok(checked?.0.check_running().is_ok()),
+    }
+}
+
 pub(in crate::control) async fn recover_ring(
     control: &Arc<Control>,
     name: &str,
@@ -180,9 +227,12 @@ pub(in crate::control) async fn recover_ring(
     accept_data_loss: bool,
     author: &Author,
 ) -> Result<OperationId, ApiError> {
+    check_fields(control, &topology).await?;
+    let is_live = is_live(control, name).await?;
     let present = Present::read(control, name).await?;
     inherit(&mut topology, present.as_ref())?;
     let mut new = NewRing::even(name, topology)?;
+    let pulses = if is_live { BTreeMap::new() } else { pulse::check_no_other_control(control, &new.header).await? };
     let sightings = sessions::sightings(&control.database.connect().await?).await?;
     let mut proxies =
         sightings.into_iter().filter(|seen| seen.ring == name).map(|seen| (seen.url, seen.version)).collect_vec();
@@ -221,6 +271,17 @@ pub(in crate::control) async fn recover_ring(
     let unfenced = proxies.iter().map(|(url, _)| url).filter(|_| ring.backend() == Backend::Http);
     let sessions = join_all(unfenced.map(&identify).collect_vec()).await;
 
+    let mut left_behind = LeftBehind(vec![]);
+    match present.as_ref().map(|present| present.ring.header()).filter(|_| ring.backend() == Backend::Store) {
+        Some(old) if accept_data_loss => {
+            let known = members::of(&control.database.connect().await?, ring.id()).await?;
+            left_behind = LeftBehind::new(old, ring.header(), &known);
+            left_behind.quarantine(control).await;
+        }
+        Some(old) => check_new_addresses(control, old, ring.header(), &databases).await?,
+        None => {}
+    }
+
     let transaction = control.database.begin().await?;
     if rings::lock(&transaction, name).await?.map(|row| row.head.version) != known {
         return Err(Code::Conflict
@@ -231,6 +292,10 @@ pub(in crate::control) async fn recover_ring(
         .await?;
     members::keep_only(&transaction, ring.id(), &databases.keys().map(String::as_str).collect_vec()).await?;
     members::put(&transaction, ring.id(), &databases).await?;
+    left_behind.record(&transaction, ring.header()).await?;
+    if !is_live {
+        pulse::adopt(&transaction, ring.id(), &pulses).await?;
+    }
     let accepted = databases.into_keys().filter(|_| accept_data_loss).collect();
     let started = supersede(&transaction, ring.id(), ring.version(), accepted, author).await?;
     rings::add_whole(

@@ -283,7 +283,8 @@ impl World {
     fn perform(&mut self, driver: &mut Driver, task: Task, wave: &Wave) {
         let ring = &self.rings[0];
         let shard = |name: &str| ring.pnodes().iter().position(|pnode| pnode.name == name).unwrap();
-        let requests: Vec<_> = match (task.command(self.random.u64(..2)), task) {
+        let purge_after = self.random.u64(..2);
+        let requests: Vec<_> = match (task.command(|_| purge_after), task) {
             (Some((side, command)), _) => wave
                 .orders(side, command)
                 .into_iter()

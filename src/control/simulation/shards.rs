@@ -211,7 +211,7 @@ impl World {
             let first = shard.within(interval.range).next().map(|(key, _)| *key);
             match first {
                 Some(key) => _ = shard.rows.remove(&key),
-                None => shard.fence = shard.fence.tidied(Some(interval), NOW),
+                None => shard.fence = shard.fence.purged(interval),
             }
         }
         self.check_shard(number)

@@ -1,21 +1,69 @@
-//! Which database each pnode is, and the last change that it confirmed.
+//! Which database each pnode is, the last change that it confirmed, and its pulse.
 
 use std::collections::BTreeMap;
 
-use super::Stored;
+use itertools::Itertools;
+use tokio_postgres::{Row, types::Json};
+
+use super::{Stored, json};
 use crate::{
+    control::pulse::record::PulseRecord,
     postgres::Connection,
-    protocol::{Code, shard::Expected},
+    protocol::{
+        Code,
+        shard::Expected,
+        topology::{DEFAULT_MAX_REWIND, Span},
+    },
 };
 
-pub(in crate::control) type Members = BTreeMap<String, Expected>;
+#[derive(Clone, Default)]
+pub(in crate::control) struct Member {
+    pub expected: Expected,
+    pub pulse: PulseRecord,
+    revision: i64,
+    /// This database is the ring's control, and has seen the pnode since it became so.
+    pub takes_commands: bool,
+}
+
+pub(in crate::control) type Members = BTreeMap<String, Member>;
 
 pub(in crate::control) async fn of(db: &Connection, ring_id: &str) -> Stored<Members> {
-    let rows = db.query("SELECT pnode, database_id, serial FROM members WHERE ring_id = $1", &[&ring_id]).await?;
-    Ok(rows
-        .iter()
-        .map(|row| (row.get(0), Expected { database_id: row.get(1), serial: row.get::<_, i64>(2) as u64 }))
-        .collect())
+    let sql = "SELECT pnode, database_id, serial, coalesce(revision, 0) AS revision, coalesce(record, '{}') AS pulse,
+                   (SELECT coalesce(topology->'max_rewind', 'null') FROM rings WHERE id = $1) AS max_rewind,
+                   (SELECT doubt_of($1) IS NULL) AS is_control
+               FROM members LEFT JOIN pulses USING (database_id) WHERE ring_id = $1";
+    let member = |row: &Row| {
+        let pulse: PulseRecord = json(row, "pulse")?;
+        let max_rewind = json::<Option<Span>>(row, "max_rewind")?.map_or(DEFAULT_MAX_REWIND, |span| span.0);
+        let expected = Expected {
+            database_id: row.get("database_id"),
+            serial: row.get::<_, i64>("serial") as u64,
+            pulse: pulse.expected(max_rewind),
+        };
+        let takes_commands = row.get("is_control") && !pulse.unseen;
+        Ok((row.get("pnode"), Member { expected, pulse, revision: row.get("revision"), takes_commands }))
+    };
+    db.query(sql, &[&ring_id]).await?.iter().map(member).collect()
+}
+
+/// Stores each new record, unless its member's has changed since it was read or control is in doubt.
+/// Gives the databases whose records it stored.
+pub(in crate::control) async fn put_pulses(
+    db: &Connection,
+    ring_id: &str,
+    records: &[(&Member, PulseRecord)],
+) -> Stored<Vec<String>> {
+    let changed = records.iter().filter(|(member, record)| member.pulse != *record);
+    let (ids, revisions, records): (Vec<_>, Vec<_>, Vec<_>) =
+        changed.map(|(member, record)| (&member.expected.database_id, member.revision + 1, Json(record))).multiunzip();
+    if ids.is_empty() {
+        return Ok(vec![]);
+    }
+    let sql = "INSERT INTO pulses SELECT n.* FROM unnest($2::text[], $3::bigint[], $4::jsonb[]) AS n (id, revision, record)
+               WHERE id IN (SELECT database_id FROM members WHERE ring_id = $1) AND (SELECT doubt_of($1) IS NULL) ORDER BY id
+               ON CONFLICT (database_id) DO UPDATE SET revision = excluded.revision, record = excluded.record
+               WHERE pulses.revision = excluded.revision - 1 RETURNING database_id";
+    Ok(db.query(sql, &[&ring_id, &ids, &revisions, &records]).await?.iter().map(|row| row.get(0)).collect())
 }
 
 /// For each of these databases that is spoken for, its ring and pnode.

@@ -1,6 +1,8 @@
 //! Control's SQL. A transaction locks a ring's row, then an operation's, and the event counter last.
 
+pub(super) mod abandoned;
 pub(super) mod claims;
+pub(super) mod doubts;
 pub(super) mod events;
 pub(super) mod members;
 pub(super) mod moves;
@@ -21,10 +23,14 @@ use crate::{
 
 pub(crate) static SCHEMA: Schema = Schema {
     name: "ringway_control",
-    migrations: &[("V1__rings", include_str!("../../../migrations/control/V1__rings.sql"))],
+    migrations: &[
+        ("V1__rings", include_str!("../../../migrations/control/V1__rings.sql")),
+        ("V2__pulses_and_doubts", include_str!("../../../migrations/control/V2__pulses_and_doubts.sql")),
+    ],
     // A manager that freezes inside a transaction loses its locks before it loses its session.
     settings: "SET idle_in_transaction_session_timeout = '2s'; SET lock_timeout = '10s'; SET statement_timeout = '60s'",
     patience: Duration::from_secs(65),
+    serves_read_only: false,
 };
 
 type Stored<T> = Result<T, ApiError>;

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio_postgres::{Row, types::Json};
 
-use super::{Stored, events};
+use super::{Stored, doubts, events};
 use crate::{
     placement::{Edit, Ring, RingVersion, VnodeId},
     postgres::{Connection, locks},
@@ -21,6 +21,15 @@ pub(in crate::control) struct Head {
     pub version: RingVersion,
     pub digest: u64,
     pub halted: Option<String>,
+    pub doubt: Option<DoubtState>,
+}
+
+/// Control's database may be a copy.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::control) enum DoubtState {
+    Watching,
+    /// It is one, and another control is alive.
+    Stopped,
 }
 
 #[derive(Clone, Debug)]
@@ -54,6 +63,9 @@ fn head(row: &Row) -> Head {
         version: RingVersion::from_bigint(row.get("version")),
         digest: row.get::<_, i64>("digest").cast_unsigned(),
         halted: row.get("halted"),
+        doubt: row
+            .get::<_, Option<&str>>("doubt")
+            .map(|state| if state == "stopped" { DoubtState::Stopped } else { DoubtState::Watching }),
     }
 }
 
@@ -79,20 +91,44 @@ impl From<&Head> for HeldRing {
 }
 
 impl Head {
-    pub fn check_running(&self) -> Stored<()> {
-        let halt = |why| {
-            Code::ControlRestored.because(format!(
-                "ring {} is halted, because control's database was restored: {why}; run `ringway ring recover FILE`",
-                self.name
-            ))
-        };
-        self.halted.as_ref().map(halt).map_or(Ok(()), Err)
+    /// Whether this database may act on the ring's pnodes, or send others to them.
+    pub fn check_control(&self) -> Stored<()> {
+        let name = &self.name;
+        match self.doubt {
+            None => Ok(()),
+            Some(DoubtState::Watching) => Err(Code::Unavailable.because(format!(
+                "control's database may be a copy, so it leaves ring {name} alone until it is sure that no other \
+                 control is alive"
+            ))),
+            Some(DoubtState::Stopped) => Err(Code::ControlRestored.because(format!(
+                "ring {name} is halted, because control's database is a copy, and {}; leave this one stopped, or to \
+                 make it the ring's control, stop the other and run `ringway ring recover FILE`",
+                self.halted.as_deref().unwrap_or("another control is alive")
+            ))),
+        }
     }
+
+    /// Whether it may also issue a version.
+    pub fn check_running(&self) -> Stored<()> {
+        match &self.halted {
+            Some(why) if self.doubt != Some(DoubtState::Stopped) => Err(Code::ControlRestored.because(format!(
+                "ring {} is halted, because control's database was restored or is a copy: {why}; if it is to be the \
+                 ring's control, run `ringway ring recover FILE`",
+                self.name
+            ))),
+            _ => self.check_control(),
+        }
+    }
+}
+
+/// The database's time.
+pub(in crate::control) async fn now(db: &Connection) -> Stored<Timestamp> {
+    Ok(db.one("SELECT clock_timestamp()", &[]).await?.get(0))
 }
 
 pub(in crate::control) async fn heads(db: &Connection) -> Stored<Vec<Head>> {
     Ok(db
-        .query("SELECT name, id, version, digest, halted FROM rings ORDER BY name", &[])
+        .query("SELECT name, id, version, digest, halted, doubt_of(id) AS doubt FROM rings ORDER BY name", &[])
         .await?
         .iter()
         .map(head)
@@ -111,14 +147,14 @@ pub(in crate::control) async fn names_in_group(db: &Connection, group: &str) -> 
 
 pub(in crate::control) async fn head_of(db: &Connection, name: &str) -> Stored<Option<Head>> {
     Ok(db
-        .first("SELECT name, id, version, digest, halted FROM rings WHERE name = $1", &[&name])
+        .first("SELECT name, id, version, digest, halted, doubt_of(id) AS doubt FROM rings WHERE name = $1", &[&name])
         .await?
         .as_ref()
         .map(head))
 }
 
 pub(in crate::control) async fn find(db: &Connection, name: &str) -> Stored<Option<RingRow>> {
-    db.first("SELECT *, clock_timestamp() AS now FROM rings WHERE name = $1", &[&name])
+    db.first("SELECT *, clock_timestamp() AS now, doubt_of(id) AS doubt FROM rings WHERE name = $1", &[&name])
         .await?
         .as_ref()
         .map(ring_row)
@@ -248,7 +284,7 @@ pub(in crate::control) async fn put(
         )
         .await?;
     transaction.execute("DELETE FROM sightings WHERE ring = $1", &[&ring.name()]).await?;
-    Ok(())
+    doubts::assume_control(transaction, ring.id()).await
 }
 
 pub(in crate::control) async fn add_whole(transaction: &Connection, ring: &Ring, note: Note<'_>) -> Stored<()> {

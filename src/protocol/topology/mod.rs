@@ -19,6 +19,7 @@ pub(crate) const DEFAULT_VNODES: u32 = 1024;
 pub(crate) const MAX_PNODES: usize = 4096;
 pub(crate) const DEFAULT_GROUP: &str = "default";
 pub(crate) const DEFAULT_RING: &str = "default";
+pub(crate) const DEFAULT_MAX_REWIND: Duration = Duration::from_secs(60);
 const MAX_WEIGHT: f64 = 1e6;
 const MAX_URLS: usize = 16;
 
@@ -46,6 +47,9 @@ pub(crate) struct Topology {
     /// How long a moved vnode's rows stay on its source, such as `24h`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub purge_after: Option<Span>,
+    /// A pnode whose database has gone back further than this is quarantined. Default `60s`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_rewind: Option<Span>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hash: Option<Hash>,
     /// `header:NAME`, `path`, `parent`, `manta_parent` or a template.
@@ -192,6 +196,7 @@ impl Topology {
         self.pnodes.sort_by(|a, b| a.name.cmp(&b.name));
         self.group.take_if(|group| group == DEFAULT_GROUP);
         self.min_proxies.take_if(|count| *count == 0);
+        self.max_rewind.take_if(|span| span.0 == DEFAULT_MAX_REWIND);
         let mut problems = self.pnodes.iter_mut().flat_map(PnodeSpec::tidy).collect_vec();
         problems.extend(
             self.pnodes
@@ -241,7 +246,11 @@ impl Topology {
         self.hash.take_if(|hash| *hash == Hash::default());
         let backend = *self.backend.get_or_insert_default();
         let misplaced = match backend {
-            Backend::Http => vec![("keep_replaced", self.keep_replaced), ("purge_after", self.purge_after.is_some())],
+            Backend::Http => vec![
+                ("keep_replaced", self.keep_replaced),
+                ("purge_after", self.purge_after.is_some()),
+                ("max_rewind", self.max_rewind.is_some()),
+            ],
             Backend::Store => vec![
                 ("hash", self.hash.is_some()),
                 ("key", self.key.is_some()),

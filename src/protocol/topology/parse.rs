@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::Topology;
 use crate::protocol::{ApiError, Code};
 
-const FIELDS: [&str; 12] = [
+const FIELDS: [&str; 13] = [
     "vnodes",
     "pnodes",
     "backend",
@@ -14,6 +14,7 @@ const FIELDS: [&str; 12] = [
     "min_proxies",
     "keep_replaced",
     "purge_after",
+    "max_rewind",
     "hash",
     "key",
     "bucket_key",

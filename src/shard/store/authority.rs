@@ -6,14 +6,15 @@ use std::sync::Arc;
 use itertools::{EitherOrBoth, Itertools};
 use tokio_postgres::{Row, types::Json};
 
-use super::Store;
+use super::{Store, arrivals, pulse};
 use crate::{
     placement::{Point, PointRange, RingVersion},
     postgres::{Connection, locks},
     protocol::{
         ApiError, Code,
         batch::{Addressee, Refusal},
-        fence::{Fence, Interval, Standing},
+        fence::{Fence, Hold, Interval, Standing},
+        pulse::Pulse,
         shard::{Identity, Membership},
     },
 };
@@ -23,6 +24,13 @@ pub(in crate::shard) struct Authority {
     pub(super) stamp: i64,
     pub identity: Identity,
     pub fence: Fence,
+}
+
+/// What else in the database a change may depend on.
+#[derive(Default)]
+pub(in crate::shard) struct Contents {
+    pub has_replaced: bool,
+    pub pulse: Pulse,
 }
 
 impl Authority {
@@ -64,12 +72,35 @@ fn interval(row: &Row) -> Result<Interval, ApiError> {
 impl Store {
     /// Good for a guess only.
     pub fn last_seen(&self) -> Arc<Authority> {
-        self.last_seen.load_full()
+        self.with_quarantine(self.last_seen.load_full())
+    }
+
+    /// Stops this process from serving the database as `authority` shows it, at once and with no write.
+    pub fn quarantine_in_memory(&self, authority: &Authority, pulse: Pulse) {
+        self.unstored_quarantine.store(Some(Arc::new((authority.stamp, pulse))));
+    }
+
+    /// A copy shares its stamp with the original, which must serve when this process reaches it again.
+    pub fn lift_quarantine_in_memory(&self, unless_at: Option<Pulse>) {
+        if self.unstored_quarantine.load().as_ref().is_some_and(|held| Some(held.1) != unless_at) {
+            self.unstored_quarantine.store(None);
+        }
+    }
+
+    fn with_quarantine(&self, mut authority: Arc<Authority>) -> Arc<Authority> {
+        if self.unstored_quarantine.load().as_ref().is_some_and(|held| held.0 == authority.stamp) {
+            Arc::make_mut(&mut authority).identity.quarantined = true;
+        }
+        authority
     }
 
     /// As of the connection's next snapshot.
     pub async fn authority(&self, db: &Connection) -> Result<Arc<Authority>, ApiError> {
-        let seen = self.last_seen();
+        self.stored_authority(db).await.map(|stored| self.with_quarantine(stored))
+    }
+
+    pub async fn stored_authority(&self, db: &Connection) -> Result<Arc<Authority>, ApiError> {
+        let seen = self.last_seen.load_full();
         let rows = db
             .query("SELECT * FROM identity LEFT JOIN fences ON stamp <> $1 ORDER BY first_point", &[&seen.stamp])
             .await?;
@@ -104,14 +135,16 @@ impl Store {
     /// Stores what `decide` makes of the present authority.
     pub async fn change(
         &self,
-        decide: impl FnOnce(&Authority, bool) -> Result<Authority, ApiError>,
+        decide: impl FnOnce(&Authority, &Contents) -> Result<Authority, ApiError>,
     ) -> Result<Arc<Authority>, ApiError> {
         let transaction = self.database.begin().await?;
         transaction
             .script(&format!("SET LOCAL lock_timeout = '500ms'; SELECT pg_advisory_xact_lock({})", locks::FENCE))
             .await?;
-        let old = self.authority(&transaction).await?;
-        let mut new = decide(&old, super::replaced::any(&transaction).await?)?;
+        let old = self.stored_authority(&transaction).await?;
+        let row = transaction.one("SELECT EXISTS (SELECT FROM replaced), latest FROM pulse", &[]).await?;
+        let contents = Contents { has_replaced: row.get(0), pulse: pulse::column(&row, "latest")? };
+        let mut new = decide(&self.with_quarantine(Arc::clone(&old)), &contents)?;
         if new == *old {
             return Ok(old);
         }
@@ -127,33 +160,31 @@ impl Store {
         Ok(new)
     }
 
-    /// Remembers a ring version, and gives the highest that it has been shown.
-    pub async fn witness(
-        &self,
-        db: &Connection,
-        seen: Option<&(String, RingVersion)>,
-    ) -> Result<RingVersion, ApiError> {
-        let highest = RingVersion::from_bigint(db.one("SELECT witnessed FROM identity", &[]).await?.get(0));
-        if let Some((ring_id, version)) = seen.filter(|(_, version)| *version > highest) {
-            db.execute(
-                "UPDATE identity SET witnessed = $2 WHERE member->>'ring_id' = $1 AND witnessed < $2",
-                &[ring_id, &version.to_bigint()],
-            )
-            .await?;
-        }
-        Ok(highest)
+    /// The highest ring version that it has been shown.
+    pub async fn witnessed(&self, db: &Connection) -> Result<RingVersion, ApiError> {
+        Ok(RingVersion::from_bigint(db.one("SELECT witnessed FROM identity", &[]).await?.get(0)))
+    }
+
+    pub async fn witness(&self, db: &Connection, ring_id: &str, version: RingVersion) -> Result<(), ApiError> {
+        let sql = "UPDATE identity SET witnessed = $2 WHERE member->>'ring_id' = $1 AND witnessed < $2";
+        db.execute(sql, &[&ring_id, &version.to_bigint()]).await?;
+        Ok(())
     }
 
     pub async fn warnings(&self, db: &Connection) -> Result<Vec<String>, ApiError> {
         let sql = "SELECT current_setting('fsync') = 'off', current_setting('synchronous_commit') = 'off',
             EXISTS (SELECT FROM pg_stat_replication)
                 AND (current_setting('synchronous_standby_names') = ''
-                    OR current_setting('synchronous_commit') = 'local')";
+                    OR current_setting('synchronous_commit') = 'local'),
+                   EXISTS (SELECT FROM pg_stat_replication WHERE state IS NULL
+                       AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = pid))";
         let found = db.one(sql, &[]).await?;
         let warnings = [
             "fsync is off, so a power cut can lose acknowledged writes",
             "synchronous_commit is off, so a crash can lose acknowledged writes",
             "its standbys are asynchronous, so a failover can lose acknowledged writes",
+            "its role cannot see how far its standbys have come, so a move purges its source without waiting for them; \
+             GRANT pg_read_all_stats to the role",
         ];
         Ok(warnings
             .iter()
@@ -165,7 +196,7 @@ impl Store {
 }
 
 async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Result<(), ApiError> {
-    let (mut gone, mut added) = (vec![], vec![]);
+    let (mut gone, mut added) = (vec![], Vec::<&Interval>::new());
     for pair in old.intervals().iter().merge_join_by(new.intervals(), |old, new| old.range.start.cmp(&new.range.start))
     {
         if !matches!(pair, EitherOrBoth::Both(old, new) if old == new) {
@@ -178,6 +209,10 @@ async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Resul
         ($value:expr) => {
             &added.iter().copied().map::<_, fn(&Interval) -> _>($value).collect_vec()
         };
+    }
+    let adopted = added.iter().filter(|it| it.standing.hold == Hold::Adopted).map(|it| it.range).collect_vec();
+    if !adopted.is_empty() {
+        arrivals::add(transaction, &adopted).await?;
     }
     transaction.execute("DELETE FROM fences WHERE first_point = ANY($1)", &[&gone]).await?;
     let sql = "INSERT INTO fences SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::text[], $4::text[], \

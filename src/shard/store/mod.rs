@@ -1,22 +1,25 @@
 //! A shard's SQL. Nothing is read or written on the word of a fence held in memory: each statement
 //! or transaction checks the stamp of the copy that it went by.
 
+pub(super) mod arrivals;
 mod authority;
 pub(super) mod changes;
 mod listing;
 mod objects;
+pub(super) mod pulse;
 pub(super) mod replaced;
 pub(super) mod rows;
+pub(super) mod tokens;
 pub(super) mod transfers;
 
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
-pub(super) use authority::Authority;
+use arc_swap::{ArcSwap, ArcSwapOption};
+pub(super) use authority::{Authority, Contents};
 
 use crate::{
     postgres::{Database, Schema},
-    protocol::{ApiError, Code},
+    protocol::{ApiError, Code, pulse::Pulse},
 };
 
 /// How often a statement is tried again because the fence that it went by was out of date.
@@ -28,7 +31,10 @@ pub(super) fn restless() -> ApiError {
 
 pub(crate) static SCHEMA: Schema = Schema {
     name: "ringway_shard",
-    migrations: &[("V1__objects", include_str!("../../../migrations/shard/V1__objects.sql"))],
+    migrations: &[
+        ("V1__objects", include_str!("../../../migrations/shard/V1__objects.sql")),
+        ("V2__pulse_and_tokens", include_str!("../../../migrations/shard/V2__pulse_and_tokens.sql")),
+    ],
     // Every statement here is meant to walk an index in order. Statistics are no guide to that on a
     // table that has just received or purged most of its rows.
     settings: "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
@@ -36,15 +42,18 @@ pub(crate) static SCHEMA: Schema = Schema {
                max_parallel_workers_per_gather = 0;
         SET lock_timeout = '100ms'; SET statement_timeout = '8s'; SET idle_in_transaction_session_timeout = '3s'",
     patience: Duration::from_secs(9),
+    serves_read_only: true,
 };
 
 pub(super) struct Store {
     pub database: Database,
     last_seen: ArcSwap<Authority>,
+    /// The stamp and the pulse of a database that is quarantined, and has not stored that yet.
+    unstored_quarantine: ArcSwapOption<(i64, Pulse)>,
 }
 
 impl Store {
     pub fn new(database: Database) -> Self {
-        Self { database, last_seen: ArcSwap::default() }
+        Self { database, last_seen: ArcSwap::default(), unstored_quarantine: ArcSwapOption::empty() }
     }
 }

@@ -15,10 +15,6 @@ fn parse_id(id: &str) -> Option<(i64, Timestamp)> {
     Some((parts.next()?.parse().ok()?, time))
 }
 
-pub(in crate::shard) async fn any(db: &Connection) -> Result<bool, DbError> {
-    Ok(db.one("SELECT EXISTS (SELECT FROM replaced)", &[]).await?.get(0))
-}
-
 pub(in crate::shard) async fn page(
     db: &Connection,
     pnode: &str,

@@ -42,8 +42,14 @@ pub(in crate::shard) async fn record(
         .map(drop)
 }
 
-pub(in crate::shard) async fn sweep(db: &Connection) -> Result<u64, DbError> {
-    let sql = "DELETE FROM transfers t WHERE NOT EXISTS (
-        SELECT FROM fences f WHERE t.first_point BETWEEN f.first_point AND f.last_point AND f.copy = t.copy)";
-    db.execute(sql, &[]).await
+/// Forgets the copies that have ended, and their tokens.
+pub(in crate::shard) async fn sweep(db: &Connection) -> Result<(), DbError> {
+    for table in ["transfers", "source_tokens", "target_tokens"] {
+        let sql = format!(
+            "DELETE FROM {table} t WHERE NOT EXISTS (
+             SELECT FROM fences f WHERE t.first_point BETWEEN f.first_point AND f.last_point AND f.copy = t.copy)"
+        );
+        db.execute(&sql, &[]).await?;
+    }
+    Ok(())
 }

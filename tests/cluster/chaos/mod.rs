@@ -1,9 +1,14 @@
 //! Clients share keys while the topology keeps changing and things keep breaking. Each key's history
 //! must be linearizable, and each listing must show every lasting object once, in order.
 
+mod faults;
+
 use std::{
-    collections::HashMap,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    collections::{BTreeMap, HashMap},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -12,6 +17,7 @@ use fastrand::Rng;
 use porcupine_rs::{CheckResult, Model, Operation};
 use serde_json::json;
 
+use self::faults::{Faults, LAGGING, SHARDS, other_port};
 use crate::support::*;
 
 const BUCKET: &str = "/chaos/buckets/b/objects";
@@ -58,6 +64,8 @@ struct Run {
     since: Instant,
     over: AtomicBool,
     requests: AtomicU64,
+    /// Held by whoever may change the topology.
+    operator: Mutex<()>,
 }
 
 type History = Vec<(String, Operation<Register>)>;
@@ -146,6 +154,7 @@ fn lister(run: &Run, proxies: &[Http], mut random: Rng) -> (u64, Vec<Vec<String>
 /// Keeps a change of topology running, and mixes in the other operations.
 fn operator(run: &Run, controls: &[Http], urls: &[String], mut random: Rng) {
     while !run.over.load(Relaxed) {
+        let Ok(turn) = run.operator.lock() else { return };
         let api = &controls[random.usize(..controls.len())];
         let pnodes: Vec<_> = urls
             .iter()
@@ -167,45 +176,9 @@ fn operator(run: &Run, controls: &[Http], urls: &[String], mut random: Rng) {
                 topology.to_string(),
             ),
         };
+        drop(turn);
         assert_ne!(reply.status, 500, "{reply:?}");
         thread::sleep(Duration::from_millis(150));
-    }
-}
-
-fn break_something(cluster: &mut Cluster, relays: &[Relay], random: &mut Rng) -> String {
-    let (kind, lasts) = (random.u8(..10), Duration::from_millis(random.u64(50..800) * [1, 1, 1, 6][random.usize(..4)]));
-    let mut processes: Vec<_> =
-        cluster.controls.iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies).collect();
-    let process = processes.swap_remove(random.usize(..processes.len()));
-    match kind {
-        0..3 => {
-            process.kill();
-            thread::sleep(lasts);
-            process.spawn().wait_listening();
-            format!("killed {} for {lasts:?}", process.address)
-        }
-        3..5 => {
-            process.freeze();
-            thread::sleep(lasts);
-            process.thaw();
-            format!("froze {} for {lasts:?}", process.address)
-        }
-        5 => {
-            let server = &mut cluster.servers[random.usize(..4)];
-            server.crash();
-            server.start();
-            format!("crashed PostgreSQL {}", server.port)
-        }
-        _ => {
-            let (relay, link) = (
-                &relays[random.usize(..relays.len())],
-                [Link::Cut, Link::Stalled, Link::OneWay, Link::Slow][random.usize(..4)],
-            );
-            relay.set(link);
-            thread::sleep(lasts);
-            relay.set(Link::Open);
-            format!("made {} {link:?} for {lasts:?}", relay.address)
-        }
     }
 }
 
@@ -240,19 +213,25 @@ fn histories_are_linearizable_under_faults() {
     let (seed, seconds, least_cutovers) =
         (setting("SEED", fastrand::u64(..)), setting("CHAOS_SECONDS", 20), setting("CHAOS_CUTOVERS", 10));
     let mut random = Rng::with_seed(seed);
-    let mut cluster =
-        Cluster::start(Options { controls: 2, shards: 3, weights: &[], separate_servers: true, ..Options::default() });
-    let targets = cluster
-        .shards
-        .iter()
-        .chain(&cluster.controls)
-        .map(|process| &process.address)
-        .chain(cluster.servers.iter().map(|server| &server.process.address).take(2));
-    let relays: Vec<_> = targets.zip(7300..).map(|(target, port)| Relay::new(&cluster.address(port), target)).collect();
-    for (process, (port, relay)) in
-        [&mut cluster.controls[1], &mut cluster.shards[0]].into_iter().zip([(5500, &relays[5]), (5501, &relays[6])])
-    {
-        process.arguments[2] = process.arguments[2].replace(&format!("{}:{port}", cluster.host), &relay.address);
+    let mut cluster = Cluster::start(Options {
+        controls: 2,
+        shards: SHARDS,
+        weights: &[],
+        separate_servers: true,
+        ..Options::default()
+    });
+    let both_ports =
+        |server: &Postgres| [server.port, other_port(server.port)].map(|port| cluster.address(port.into()));
+    let processes = cluster.shards.iter().chain(&cluster.controls).map(|process| process.address.clone());
+    let targets = processes.chain(cluster.servers.iter().take(2).flat_map(both_ports));
+    let relays: Vec<_> =
+        targets.zip(7300..).map(|(target, port)| Relay::new(&cluster.address(port), &target)).collect();
+    let direct = |server: usize| both_ports(&cluster.servers[server]).join(",");
+    let relayed = |first: usize| format!("{},{}", relays[first].address, relays[first + 1].address);
+    let hosts = [direct(0), relayed(5), relayed(7), direct(2), direct(3)];
+    for (process, hosts) in cluster.controls.iter_mut().chain(&mut cluster.shards).zip(hosts) {
+        process.arguments[2] =
+            format!("postgres://postgres@{hosts}/{}", process.arguments[2].rsplit_once('/').unwrap().1);
         process.restart_with(&[]);
     }
     let urls: Vec<_> = relays[..3].iter().map(Relay::url).collect();
@@ -266,13 +245,14 @@ fn histories_are_linearizable_under_faults() {
         processes.iter().map(|process| Http::within(&process.url(), Duration::from_secs(4))).collect::<Vec<_>>()
     };
     let (run, proxies, controls) = (
-        &Run { since: Instant::now(), over: false.into(), requests: 0.into() },
+        &Run { since: Instant::now(), over: false.into(), requests: 0.into(), operator: Mutex::default() },
         &impatient(&cluster.proxies),
         &impatient(&cluster.controls),
     );
     let cutovers =
         |cluster: &Cluster| cluster.servers[0].count("control", "ring_versions WHERE summary LIKE 'committed%'");
-    let (mut faults, mut seeds) = (vec![], random.fork());
+    let (mut faults, mut kinds, mut seeds) = (vec![], BTreeMap::<_, u32>::new(), random.fork());
+    let mut breaker = Faults { relays: &relays, operator: &run.operator, random };
     let (history, (listings, wrong_listings)) = thread::scope(|scope| {
         let clients: Vec<_> =
             (0..5).map(|_| seeds.fork()).map(|random| scope.spawn(move || client(run, proxies, random))).collect();
@@ -281,18 +261,21 @@ fn histories_are_linearizable_under_faults() {
         scope.spawn(move || operator(run, controls, urls, for_operator));
         let storm = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             while run.since.elapsed().as_secs() < seconds
+                || kinds.len() < 7
                 || (cutovers(&cluster) < least_cutovers && run.since.elapsed().as_secs() < seconds + 300)
             {
-                faults.push(format!(
-                    "{:?}: {}",
-                    run.since.elapsed(),
-                    break_something(&mut cluster, &relays, &mut random)
-                ));
-                thread::sleep(Duration::from_millis(random.u64(..1500)));
+                let at = run.since.elapsed();
+                let (kind, what) = breaker.apply(&mut cluster, faults.len());
+                faults.push(format!("{at:?}: {kind}: {what}"));
+                *kinds.entry(kind).or_default() += 1;
+                thread::sleep(Duration::from_millis(breaker.random.u64(..1500)));
             }
         }));
         run.over.store(true, Relaxed);
-        storm.unwrap();
+        if storm.is_err() {
+            cluster.file("failure.txt", format!("seed {seed}\n{faults:#?}"));
+            panic!("seed {seed}: a fault could not be applied; the logs are in {}", cluster.keep_files().display());
+        }
         (clients.into_iter().flat_map(|client| client.join().unwrap()).collect::<History>(), lister.join().unwrap())
     });
 
@@ -320,11 +303,15 @@ fn histories_are_linearizable_under_faults() {
         });
     }
     let bad: Vec<_> = by_key.iter().filter(|(_, operations)| check(operations) != CheckResult::Ok).collect();
-    if !bad.is_empty() || !wrong_listings.is_empty() || left != json!([]) {
+    let count_events = |test: &str| cluster.servers[0].count("control", &format!("events WHERE {test}"));
+    let false_alarms = count_events(&format!(
+        "kind IN ('ring_halted', 'pnode_copied') OR details->>'code' = 'shard_restored' OR (kind = 'pnode_rewound' AND details->>'pnode' <> '{LAGGING}')"
+    ));
+    if !bad.is_empty() || !wrong_listings.is_empty() || left != json!([]) || false_alarms > 0 {
         cluster.file("failure.txt", format!("seed {seed}\n{left:#}\n{faults:#?}\n{wrong_listings:?}\n{bad:#?}"));
         cluster.file("history.txt", format!("{by_key:?}"));
         panic!(
-            "seed {seed}: {} keys, {} listings and {left} are wrong; the history and logs are in {}",
+            "seed {seed}: {} keys, {} listings, {false_alarms} alarms and {left} are wrong; the history and logs are in {}",
             bad.len(),
             wrong_listings.len(),
             cluster.keep_files().display()
@@ -340,5 +327,7 @@ fn histories_are_linearizable_under_faults() {
         faults.len(),
         by_key.len()
     );
+    let recopies = cluster.servers[0].count("control", "ring_versions WHERE summary LIKE '%is copied again'");
+    println!("{kinds:?}; {recopies} waves were copied again");
     assert!(cutovers >= least_cutovers && listings > 0);
 }

@@ -1,0 +1,106 @@
+//! Answers control's look at the database. A look may also write, but it reads whether or not it can.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    directive::is_behind,
+    store::{Authority, Contents, Store, arrivals, pulse},
+};
+use crate::{
+    postgres::Connection,
+    protocol::{
+        ApiError, Code, PROTOCOL,
+        shard::{Expected, Inspect, Inspection},
+    },
+};
+
+const WRITE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A commit that waits for a standby goes on in its own task, and holds its row lock. So later
+/// attempts fail on that lock, and do not pile up.
+async fn bounded(write: impl Future<Output = Result<(), ApiError>> + Send + 'static) -> Result<(), ApiError> {
+    match tokio::time::timeout(WRITE_PATIENCE, tokio::spawn(write)).await {
+        Ok(Ok(written)) => written,
+        _ => Err(Code::Unavailable.because("a commit has not returned; a synchronous standby may be gone")),
+    }
+}
+
+/// A write that fails this way would cost the pool its connection.
+async fn check_writable(db: &Connection) -> Result<(), ApiError> {
+    match db.one("SELECT current_setting('transaction_read_only') = 'on'", &[]).await?.get(0) {
+        true => Err(Code::Unavailable.because("it is read-only")),
+        false => Ok(()),
+    }
+}
+
+pub(super) async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Result<(), ApiError> {
+    let db = store.database.connect().await?;
+    // In this order, since a recovery raises the pulse before it lifts a quarantine.
+    let authority = store.stored_authority(&db).await?;
+    let shown = pulse::read(&db).await?.latest;
+    if authority.identity.quarantined || !is_behind(&authority.identity, &shown, expected) {
+        store.lift_quarantine_in_memory(Some(shown));
+        return Ok(());
+    }
+    if !store.last_seen().identity.quarantined {
+        tracing::error!(
+            "this database is behind what control has confirmed, so it was restored or is a copy; serving nothing \
+             until `ringway pnode recover`"
+        );
+    }
+    store.quarantine_in_memory(&authority, shown);
+    if check_writable(&db).await.is_ok() {
+        drop(db);
+        let (store, expected) = (Arc::clone(store), expected.clone());
+        let quarantine = move |old: &Authority, contents: &Contents| {
+            let mut new = old.clone();
+            new.identity.quarantined |= is_behind(&old.identity, &contents.pulse, &expected);
+            Ok(new)
+        };
+        // If this fails, the next look tries again.
+        _ = bounded(async move { store.change(quarantine).await.map(|_| store.lift_quarantine_in_memory(None)) }).await;
+    }
+    Ok(())
+}
+
+async fn advance_pulse(store: Arc<Store>, request: Inspect) -> Result<(), ApiError> {
+    let (Some(expected), Some(next)) = (&request.expected, &request.pulse) else { return Ok(()) };
+    let db = store.database.connect().await?;
+    let identity = &store.authority(&db).await?.identity;
+    let shown = pulse::read(&db).await?.latest;
+    if identity.database_id == expected.database_id && !identity.quarantined && expected.pulse.may_replace(&shown) {
+        check_writable(&db).await?;
+        pulse::replace(&db, &shown, next).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Inspection, ApiError> {
+    if let Some(expected) = &request.expected {
+        quarantine_if_behind(store, expected).await?;
+    }
+    let advanced = match request.pulse {
+        Some(_) => bounded(advance_pulse(Arc::clone(store), request.clone())).await,
+        None => Ok(()),
+    };
+    let db = store.database.connect().await?;
+    let authority = store.authority(&db).await?;
+    let mut shown = pulse::read(&db).await?;
+    shown.error = advanced.err().map(|error| error.message);
+    let found = Inspection {
+        protocol: PROTOCOL,
+        identity: authority.identity.clone(),
+        fence: authority.fence.clone(),
+        witnessed: store.witnessed(&db).await?,
+        warnings: store.warnings(&db).await?,
+        pulse: Some(shown),
+        unreplicated: arrivals::unreplicated(&db).await?,
+    };
+    if let Some((ring_id, version)) = request.witness.filter(|(_, version)| *version > found.witnessed)
+        && check_writable(&db).await.is_ok()
+    {
+        let store = Arc::clone(store);
+        _ = bounded(async move { store.witness(&db, &ring_id, version).await }).await;
+    }
+    Ok(found)
+}
