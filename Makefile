@@ -4,10 +4,12 @@ NODE_TOOLS := target/node-tools
 FASH := target/fash
 DENY := target/deny
 FUZZ_SECONDS ?= 300
+RELEASED_COMMIT := 885ed6219a214b6c94a2a59bc500d17c63962725
+RELEASED ?= $(CURDIR)/target/released/target/debug/ringway
 # Link-time optimisation adds minutes to a build, for about a tenth more speed.
 NO_LTO := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 
-.PHONY: dev test test-packages demo bench simulate chaos fuzz schemathesis lint deny api
+.PHONY: dev test test-packages demo bench simulate chaos upgrade fuzz schemathesis lint deny api
 
 dev:
 	@$(NEED) postgresql
@@ -35,6 +37,10 @@ simulate:
 chaos:
 	@$(NEED) postgresql
 	CHAOS_SECONDS=$${CHAOS_SECONDS:-1800} CHAOS_CUTOVERS=$${CHAOS_CUTOVERS:-1000} cargo test --locked --test cluster chaos -- --nocapture
+
+upgrade: $(RELEASED)
+	@$(NEED) postgresql
+	RELEASED=$(RELEASED) cargo test --locked --test cluster upgrade -- --ignored
 
 fuzz:
 	command -v cargo-fuzz || cargo install --locked cargo-fuzz
@@ -66,6 +72,12 @@ deny: $(DENY)
 api:
 	cargo run --locked -q -- openapi > api/openapi.json
 	cargo run --locked -q -- openapi --webhook > api/webhook.json
+
+$(RELEASED):
+	@$(NEED)
+	mkdir -p target/released
+	git archive $(RELEASED_COMMIT) | tar -x -C target/released
+	cd target/released && cargo build --locked
 
 # Compiling it takes minutes, so a built one is preferred.
 $(DENY):

@@ -34,11 +34,12 @@ CREATE TABLE abandoned_addresses (
 );
 
 -- The lineage in which this database was last known to be the ring's one control. The other columns
--- are set while that is in doubt: the doubt's id and event, and the managers listed when it began.
+-- are set while that is in doubt: the doubt's id, time and event, and the managers listed when it began.
 CREATE TABLE ring_lineages (
     ring_id  text    PRIMARY KEY REFERENCES rings (id) ON DELETE CASCADE,
     lineage  jsonb,
     doubt    text,
+    since    timestamptz,
     event    bigint,
     managers jsonb,
     detail   text,
@@ -63,7 +64,7 @@ DECLARE
     new_doubt text := gen_random_uuid();
 BEGIN
     INSERT INTO ring_lineages (ring_id) VALUES (ring) ON CONFLICT DO NOTHING;
-    UPDATE ring_lineages SET doubt = new_doubt, detail = reason,
+    UPDATE ring_lineages SET doubt = new_doubt, since = clock_timestamp(), detail = reason,
         managers = (SELECT coalesce(jsonb_agg(m), '[]') FROM (SELECT url, incarnation, protocol FROM managers) m)
     WHERE ring_id = ring AND doubt IS NULL;
     IF FOUND THEN

@@ -66,10 +66,10 @@ pub(super) async fn inspect_one_database(
     Ok(answers.swap_remove(0).1)
 }
 
-/// Makes the database at `url` stop serving if it is behind `expected`. Says whether it has heard.
+/// Makes the database at `url` stop serving if it is behind `expected`. Says whether that will last.
 pub(super) async fn quarantine(control: &Control, url: &str, expected: &Expected) -> bool {
     let request = Inspect { expected: Some(expected.clone()), ..Inspect::default() };
-    inspect(control, "", url, &request, QUARANTINE_TIMEOUT).await.is_ok()
+    inspect(control, "", url, &request, QUARANTINE_TIMEOUT).await.is_ok_and(|found| !found.quarantine_is_unstored)
 }
 
 pub(super) enum Proof {

@@ -171,6 +171,9 @@ async fn examine(
             problem.or((*first != found.identity.database_id).then(|| "its URLs lead to different databases".into()));
         findings.problems.extend(problem.map(|problem| format!("pnode {name}: {problem}")));
         findings.warnings.extend(found.warnings.iter().map(|warning| format!("pnode {name}: {warning}")));
+        findings.warnings.extend((found.protocol < 2).then(|| {
+            format!("pnode {name}: its shard is of protocol 1, so a failover during a move can lose writes unnoticed; upgrade it first")
+        }));
         good.push((url, found));
     }
     if findings.problems.is_empty() {

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{
     Control, addresses, barrier, kept,
     metrics::UNWELL,
-    pulse,
+    pulse, recovery,
     shards::{self, AT_ONCE, Shards},
     store::{claims, events, rings},
     work::Fault,
@@ -156,7 +156,7 @@ pub(super) struct Survey {
     pub warnings: Vec<String>,
 }
 
-/// `tidy` also discards abandoned copies, and lets kept rows go.
+/// `tidy` also discards unfinished copies, lets kept rows go, and quarantines abandoned addresses.
 pub(super) async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Survey, ApiError> {
     // One snapshot: a claim that is not in it can only lead to versions after this ring's.
     let (head, ring, claimed) = {
@@ -220,6 +220,7 @@ pub(super) async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Re
         let expiries =
             kept::expiries(&well, claimed, now).into_iter().map(|(pnode, ranges)| (pnode, Change::Expire(ranges)));
         _ = shards.direct_all(ring.version(), expiries.collect_vec()).await;
+        recovery::quarantine_abandoned(control, ring.id()).await?;
     }
     let rewinds = shards.members.iter().filter_map(|(pnode, member)| {
         let rewind = member.pulse.rewind.as_ref().filter(|rewind| now.duration_since(rewind.to) < REWIND_SHOWN_FOR)?;

@@ -75,6 +75,9 @@ pub(crate) struct Inspection {
     /// Ranges that have moved here, and that some standby does not have yet.
     #[serde(default)]
     pub unreplicated: Vec<PointRange>,
+    /// The database could not store its quarantine, so a restart of the shard would end that.
+    #[serde(default)]
+    pub quarantine_is_unstored: bool,
 }
 
 impl Inspection {

@@ -21,11 +21,13 @@ pub(super) fn is_behind(identity: &Identity, pulse: &Pulse, expected: &Expected)
 
 /// Whether a database that loses this change has to be quarantined. A move does not depend on its
 /// target until the target adopts the range: if the target loses the copy, control starts it again.
-fn must_last(change: &Change, old: &Authority) -> bool {
-    match change {
-        Change::Fence(orders) => {
-            !orders.iter().all(|order| matches!(order.command, Command::Receive(_) | Command::Seal | Command::Discard))
-        }
+/// A control of protocol 1 names no copy, and cannot do that.
+fn must_last(directive: &Directive, old: &Authority) -> bool {
+    match &directive.change {
+        Change::Fence(orders) => orders.iter().any(|order| match order.command {
+            Command::Receive(_) | Command::Seal => directive.copy.is_none(),
+            other => other != Command::Discard,
+        }),
         Change::Join { keep_replaced, .. } => {
             old.fence.intervals().iter().any(|interval| interval.standing.hold.serves())
                 || old.identity.current().is_some_and(|member| member.keep_replaced != *keep_replaced)
@@ -127,7 +129,7 @@ pub(super) fn obey(
             new.identity.member = member(own.map_or("", |member| &member.ring), false, true);
         }
     }
-    if new != *old && must_last(change, old) {
+    if new != *old && must_last(directive, old) {
         new.identity.serial = old.identity.serial.max(expected.serial) + 1;
     }
     Ok(new)

@@ -94,6 +94,8 @@ pub(super) async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Insp
         witnessed: store.witnessed(&db).await?,
         warnings: store.warnings(&db).await?,
         pulse: Some(shown),
+        quarantine_is_unstored: authority.identity.quarantined
+            && !store.stored_authority(&db).await?.identity.quarantined,
         unreplicated: arrivals::unreplicated(&db).await?,
     };
     if let Some((ring_id, version)) = request.witness.filter(|(_, version)| *version > found.witnessed)

@@ -41,9 +41,13 @@ impl Origin {
         }
     }
 
+    pub async fn connect(&self) -> std::io::Result<TcpStream> {
+        TcpStream::connect((&*self.host, self.port)).await
+    }
+
     pub async fn dial(&self, credentials: &Credentials) -> Result<Stream, String> {
         let connect = async {
-            let socket = TcpStream::connect((&*self.host, self.port)).await?;
+            let socket = self.connect().await?;
             socket.set_nodelay(true)?;
             if !self.tls {
                 return Ok(Either::Left(socket));

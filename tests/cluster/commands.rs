@@ -87,14 +87,14 @@ fn the_api_documents_are_current() {
         (&["openapi"][..], include_str!("../../api/openapi.json")),
         (&["openapi", "--webhook"], include_str!("../../api/webhook.json")),
     ] {
-        assert!(Ran::of(Command::new(RINGWAY).args(flags), b"").ok() == file, "run `make api`");
+        assert!(Ran::of(Command::new(&*RINGWAY).args(flags), b"").ok() == file, "run `make api`");
     }
 }
 
 #[test]
 fn completions_and_help_are_there_for_every_command() {
     let run =
-        |arguments: &[&str]| Ran::of(Command::new(RINGWAY).args(arguments).env("RINGWAY_TOKEN", "hunter2"), b"").ok();
+        |arguments: &[&str]| Ran::of(Command::new(&*RINGWAY).args(arguments).env("RINGWAY_TOKEN", "hunter2"), b"").ok();
     assert!(["bash", "zsh", "fish"].iter().all(|shell| run(&["completions", shell]).contains("accept-data-loss")));
     let help = run(&["proxy", "--help"]);
     assert!(

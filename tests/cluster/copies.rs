@@ -36,7 +36,6 @@ fn a_clone_of_a_shard_is_refused_as_a_second_url_and_as_the_new_one() {
 fn a_new_pnode_cannot_join_as_two_copies_of_an_empty_database() {
     let cluster = Cluster::start(Options { weights: &[1.0], ..Options::default() });
     let clone = cluster.outsider("shard", 7300, &cluster.servers[0].clone_database("b", "clone"));
-    cluster.shards[1].http.post("/v1/inspect", json!({}));
     let topology = with_urls(&cluster, json!([cluster.shards[1].url(), clone.url()]));
     assert!(
         cluster.put_topology("default", &topology, "").fails(422, "preflight_failed").contains("different databases")
@@ -159,7 +158,7 @@ fn a_promoted_standby_of_control_stops_while_the_original_lives() {
 
 #[test]
 fn a_clone_of_control_does_not_take_silence_for_a_dead_original() {
-    let mut cluster = Cluster::start(Options::default());
+    let mut cluster = Cluster::start(Options { proxies: 0, ..Options::default() });
     cluster.controls[0].stop();
     let url = cluster.servers[0].clone_database("control", "staging");
     cluster.shards.iter_mut().for_each(Process::kill);
@@ -207,4 +206,24 @@ fn a_shard_on_a_standby_is_refused_as_a_second_url() {
     shard.spawn().wait_listening();
     let topology = with_urls(&cluster, json!([cluster.shards[1].url(), shard.url()]));
     assert!(cluster.put_topology("default", &topology, "").fails(422, "preflight_failed").contains("it is a standby"));
+}
+
+#[test]
+fn a_database_that_joins_again_with_its_old_pulse_raises_no_doubt() {
+    let cluster = Cluster::start(Options::default());
+    cluster.pulses("b", 2);
+    cluster.reach(&cluster.topology(&[1.0]));
+    cluster.reach(&cluster.topology(&[1.0, 1.0]));
+    cluster.pulses("b", 2);
+    assert_eq!(cluster.events("control_doubted"), [] as [Value; 0]);
+}
+
+#[test]
+fn a_clone_of_control_that_lists_no_manager_and_finds_no_pnode_is_given_away_by_the_proxies() {
+    let mut cluster = Cluster::start(Options::default());
+    cluster.controls[0].stop();
+    let url = cluster.servers[0].clone_database("control", "staging");
+    cluster.shards.iter_mut().for_each(Process::kill);
+    cluster.controls[0].start();
+    assert_stops(&cluster, &cluster.outsider("control", 7300, &url));
 }

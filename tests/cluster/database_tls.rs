@@ -33,7 +33,7 @@ fn psql(url: &str, variables: &[(String, String)]) -> Outcome {
 fn ringway(cluster: &Cluster, server: &Postgres, url: &str, variables: &[(String, String)]) -> (Outcome, String) {
     let (name, variables, address) = (format!("case-{}", fastrand::u64(..)), variables.to_vec(), cluster.address(7300));
     let mut shard =
-        Process::new(cluster.dir(), &name, &address, move || with_only(tethered(RINGWAY, "KILL"), &variables));
+        Process::new(cluster.dir(), &name, &address, move || with_only(tethered(&*RINGWAY, "KILL"), &variables));
     shard.arguments = ["shard", "--listen", &address, "--database-url", url].map(Into::into).into();
     shard.spawn();
     let is_refused = || ["ringway: ", "cannot use the database yet"].iter().any(|sign| shard.log().contains(sign));

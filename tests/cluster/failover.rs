@@ -227,3 +227,18 @@ fn a_database_that_takes_no_writes_is_named_and_is_not_taken_for_one_that_went_b
     cluster.pulses("b", 2);
     assert!(cluster.run(&["status", "--check"]).ok().contains("all is well"));
 }
+
+#[test]
+fn neither_a_recovery_nor_a_move_back_destroys_rows_that_a_standby_lacks() {
+    let (mut cluster, standby) = source_and_target();
+    cluster.add_shard(&[]).start();
+    standby.sql("postgres", "SELECT pg_wal_replay_pause()");
+    cluster.stop_at(&[0.0, 1.0, 0.0], "committed");
+    cluster.run(&["pnode", "recover", "c", "--accept-data-loss"]).ok();
+    cluster.pulses("a", 4);
+    let id = cluster.begin(&cluster.topology(&[1.0, 0.0, 0.0]), "");
+    cluster.wait_detail(id, "until the standbys of pnode b have them");
+    assert_eq!(cluster.rows_on("a"), 200);
+    standby.sql("postgres", "SELECT pg_wal_replay_resume()");
+    cluster.wait(id, "done");
+}

@@ -32,3 +32,4 @@ mod schemathesis;
 mod security;
 mod stale;
 mod topology;
+mod upgrade;

@@ -21,7 +21,7 @@ fn dev(cluster: &Cluster, port: u16, unprivileged: bool) -> Process {
     if fs::create_dir(&home).is_ok() {
         // As private as root's home is.
         fs::set_permissions(&home, fs::Permissions::from_mode(0o700)).unwrap();
-        fs::copy(RINGWAY, dir.join("ringway")).unwrap();
+        fs::copy(&*RINGWAY, dir.join("ringway")).unwrap();
         unprivileged.then(|| Postgres::give(&home));
     }
     _ = fs::remove_file(dir.join("dev.log"));
@@ -52,7 +52,7 @@ fn follow_the_readme(unprivileged: bool) {
         .map(|rest| rest.split("```").next().unwrap())
         .find(|block| block.starts_with("curl"))
         .unwrap();
-    let script = script.replace("target/release/ringway", RINGWAY).replace(":7001", &format!(":{}", port + 1));
+    let script = script.replace("target/release/ringway", &*RINGWAY).replace(":7001", &format!(":{}", port + 1));
     let said = Ran::of(
         Command::new("sh")
             .args(["-ec", &script])

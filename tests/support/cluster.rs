@@ -272,7 +272,7 @@ impl Cluster {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(RINGWAY);
+        let mut command = Command::new(&*RINGWAY);
         command.args(arguments).env("RINGWAY_CONTROL", self.control_urls()).current_dir(self.dir());
         command
     }

@@ -23,6 +23,7 @@ mod traffic;
 use std::{
     fmt::Debug,
     path::{Path, PathBuf},
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
@@ -39,7 +40,8 @@ pub use self::{
     traffic::{Report, Traffic},
 };
 
-pub const RINGWAY: &str = env!("CARGO_BIN_EXE_ringway");
+/// `PROGRAM=FILE` runs the tests on another build, such as one from before a fix.
+pub static RINGWAY: LazyLock<String> = LazyLock::new(|| setting("PROGRAM", env!("CARGO_BIN_EXE_ringway").into()));
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// Waits for a condition, and on giving up shows the last value seen.
@@ -78,7 +80,7 @@ pub fn shared(name: &str) -> Option<PathBuf> {
 
 /// One of the programs in `examples/`, which `cargo test` builds.
 pub fn example(name: &str) -> PathBuf {
-    let file = Path::new(RINGWAY).with_file_name("examples").join(name);
+    let file = Path::new(env!("CARGO_BIN_EXE_ringway")).with_file_name("examples").join(name);
     assert!(file.exists(), "run `cargo build --examples` first");
     file
 }

@@ -19,27 +19,47 @@ pub struct Process {
     pub arguments: Vec<String>,
     launch: Box<dyn Fn() -> Command + Send + Sync>,
     log: PathBuf,
+    failpoints: PathBuf,
     child: Option<Child>,
+}
+
+fn launcher(program: &str, failpoints: &Path) -> impl Fn() -> Command + use<> {
+    let (program, failpoints) = (program.to_owned(), failpoints.to_owned());
+    move || {
+        let mut command = tethered(&program, "KILL");
+        command.env("RINGWAY_FAILPOINT_DIR", &failpoints).env("RINGWAY_DRAIN_DELAY", "0s");
+        command
+    }
 }
 
 impl Process {
     pub fn new(dir: &Path, name: &str, address: &str, launch: impl Fn() -> Command + Send + Sync + 'static) -> Self {
         let (http, log) = (Http::new(&format!("http://{address}")), dir.join(format!("{name}.log")));
-        Self { address: address.into(), http, arguments: vec![], launch: Box::new(launch), log, child: None }
+        Self {
+            address: address.into(),
+            http,
+            arguments: vec![],
+            launch: Box::new(launch),
+            log,
+            failpoints: dir.into(),
+            child: None,
+        }
     }
 
     /// Each role's processes share a directory of failpoints.
     pub fn ringway(dir: &Path, name: &str, address: &str, arguments: &[&str]) -> Self {
         let failpoints = dir.join("failpoints").join(if name.starts_with("control") { "control" } else { name });
         fs::create_dir_all(&failpoints).unwrap();
-        let launch = move || {
-            let mut command = tethered(RINGWAY, "KILL");
-            command.env("RINGWAY_FAILPOINT_DIR", &failpoints).env("RINGWAY_DRAIN_DELAY", "0s");
-            command
-        };
-        let mut process = Self::new(dir, name, address, launch);
+        let mut process = Self::new(dir, name, address, launcher(&RINGWAY, &failpoints));
+        process.failpoints = failpoints;
         process.arguments = arguments.iter().chain(&["--listen", address]).map(ToString::to_string).collect();
         process
+    }
+
+    /// From its next start, it is this build of ringway.
+    pub fn use_program(&mut self, program: &str) -> &mut Self {
+        self.launch = Box::new(launcher(program, &self.failpoints));
+        self
     }
 
     pub fn url(&self) -> String {

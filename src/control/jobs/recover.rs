@@ -8,6 +8,7 @@ use crate::{
     control::{
         barrier,
         job::Job,
+        recovery,
         shards::{INSPECT_TIMEOUT, Shards},
         work::{Fault, Memo, Stage, Stop},
     },
@@ -31,8 +32,10 @@ pub(super) async fn run(job: &Job, version: RingVersion, accepted: &[String]) ->
                     Change::Join { ring: ring(), keep_replaced }
                 }
             };
+            recovery::quarantine_abandoned(&job.control, &job.ring_id).await?;
             shards.direct_all(version, shards.to_each(enrol)).await?;
-            close(&shards, &*job.ring().await?, version, topology.purge_after_seconds()).await?;
+            // Rows that are kept at all are purged by the patrol, once their owner's standbys have them.
+            close(&shards, &*job.ring().await?, version, topology.purge_after_seconds().max(1)).await?;
             let change = job.begin_on_ring().await?;
             let memo = Memo { stage: Stage::Begun, version: change.ring.version().next(), ..job.memo() };
             job.commit_version(change, Edit::default(), "opening the recovered ring", memo).await?;

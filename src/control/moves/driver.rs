@@ -165,8 +165,9 @@ impl Driver<'_> {
         if mover != Mover::Shards {
             return Ok(self.shards.check(&pnodes, false).await?);
         }
-        // A pnode that owns nothing may have lost its joining, and is not quarantined for that.
         let found = self.shards.inspect_all(&pnodes, INSPECT_TIMEOUT).await?;
+        targets::check_kept_rows(wave, &found)?;
+        // A pnode that owns nothing may have lost its joining, and is not quarantined for that.
         let join = Change::Join { ring: self.job.ring_name.clone(), keep_replaced: self.topology.keep_replaced };
         let strangers = found.into_iter().filter(|(_, found)| found.identity.current().is_none());
         Ok(self

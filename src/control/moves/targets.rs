@@ -64,3 +64,16 @@ pub(super) async fn secured(shards: &Shards, wave: &Wave) -> Result<Vec<PointRan
     }
     Ok(coalesce(found.values().flat_map(Inspection::secured)))
 }
+
+/// A copy begins by clearing its range, so a vnode may not move back while its old rows are still needed.
+pub(super) fn check_kept_rows(wave: &Wave, found: &BTreeMap<String, Inspection>) -> Result<(), Fault> {
+    let is_too_soon = |leg: &&Leg| {
+        let mut kept = found[&leg.to].fence.within(leg.range).filter(|interval| interval.standing.hold == Hold::Kept);
+        kept.any(|kept| found[&leg.from].unreplicated.iter().any(|range| range.overlaps(kept.range)))
+    };
+    wave.legs.iter().find(is_too_soon).map_or(Ok(()), |Leg { range, from, to, .. }| {
+        Err(Fault::passing(format!(
+            "pnode {to} keeps the rows of {range} until the standbys of pnode {from} have them"
+        )))
+    })
+}

@@ -11,7 +11,7 @@ use crate::{
     control::{
         Control, addresses,
         store::{
-            abandoned, events,
+            events,
             members::{self, Member},
             rings, sessions,
         },
@@ -20,8 +20,7 @@ use crate::{
     postgres::Connection,
     protocol::{
         ApiError,
-        pulse::ShownPulse,
-        shard::{Expected, Inspect, Inspection},
+        shard::{Inspect, Inspection},
     },
 };
 
@@ -57,18 +56,6 @@ async fn look(control: &Control, pnode: &Pnode, member: &Member, advances: bool)
         join_all(behind.map(|(url, _)| addresses::quarantine(control, url, &strict)).collect_vec()).await;
     }
     Some(found)
-}
-
-/// An address that was silent during a recovery may come back, and a stale proxy may still call it.
-async fn quarantine_abandoned(control: &Control, ring_id: &str) -> Result<(), ApiError> {
-    let left = abandoned::of(&control.database.connect().await?, ring_id).await?;
-    let tell = async |(url, expected): &(String, Expected)| {
-        if addresses::quarantine(control, url, expected).await {
-            abandoned::remove(&control.database.connect().await?, url, &expected.database_id).await?;
-        }
-        Ok(())
-    };
-    join_all(left.iter().map(&tell).collect_vec()).await.into_iter().collect()
 }
 
 async fn prepare(control: &Control, ring_id: &str) -> Result<(), ApiError> {
@@ -117,7 +104,7 @@ pub(in crate::control) async fn advance(control: &Control, name: &str) -> Result
     let known = members::of(&control.database.connect().await?, &head.id).await?;
     let pnodes = ring.pnodes().iter().filter_map(|pnode| Some((pnode, known.get(pnode.name())?))).collect_vec();
     let looks = pnodes.iter().map(|(pnode, member)| look(control, pnode, member, advances)).collect_vec();
-    let (looks, quarantined) = tokio::join!(join_all(looks), quarantine_abandoned(control, &head.id));
+    let looks = join_all(looks).await;
     let looks = pnodes
         .into_iter()
         .zip(looks)
@@ -134,7 +121,7 @@ pub(in crate::control) async fn advance(control: &Control, name: &str) -> Result
     let after = |member: &Member, found: &Inspection| match &found.pulse {
         Some(shown) => member.pulse.after(shown, now),
         // A shard of protocol 1 shows none, and is taken on its id and its serial.
-        None => member.pulse.after(&ShownPulse { latest: member.pulse.acknowledged, ..ShownPulse::default() }, now),
+        None => PulseRecord { unseen: false, ..member.pulse.clone() },
     };
     let changes = looks.iter().map(|(_, member, found)| (*member, after(member, found))).collect_vec();
     let stored = members::put_pulses(&transaction, &head.id, &changes).await?;
@@ -143,7 +130,7 @@ pub(in crate::control) async fn advance(control: &Control, name: &str) -> Result
             announce(&transaction, name, pnode, &member.pulse, record).await?;
         }
     }
-    transaction.commit().await.and(quarantined)
+    transaction.commit().await
 }
 
 /// The primary does this. One of protocol 1 cannot, and then all the others do.

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     advance::LOOK_TIMEOUT,
-    watch::{Difference, Look, Peer, STILL_FOR, Verdict, Watch, Whereabouts},
+    watch::{Difference, Look, Peer, Proxies, Reading, STILL_FOR, Verdict, Watch, Whereabouts},
 };
 use crate::{
     control::{
@@ -34,8 +34,9 @@ use crate::{
         pulse::Pulse,
         ring::RingList,
         shard::{Inspect, Inspection},
+        status::ProxyStatus,
     },
-    transport::endpoints::Call,
+    transport::{endpoints::Call, stream::Origin},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -61,27 +62,53 @@ pub(in crate::control) async fn notice_foreign(
     }
 }
 
+async fn refuses_connections(url: &str) -> bool {
+    let connecting = tokio::time::timeout(LOOK_TIMEOUT / 2, Origin::new(url).connect()).await;
+    connecting
+        .is_ok_and(|connected| connected.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused))
+}
+
+async fn locate_proxies(control: &Control, doubt: &Doubt) -> Proxies {
+    if doubt.is_polled {
+        return Proxies::PollHere;
+    }
+    let call = &Call::get("/status?wait_version=0").timeout(LOOK_TIMEOUT);
+    let asks = doubt.proxies.iter().map(|url| async move {
+        let status: ProxyStatus = control.directory.at(std::slice::from_ref(url)).fetch(call).await.ok()?;
+        let is_served = status.last_poll_at.is_some() && status.last_poll_error.is_none();
+        (is_served && status.ring_id.as_ref() == Some(&doubt.ring_id)).then(|| url.clone())
+    });
+    join_all(asks.collect_vec()).await.into_iter().flatten().next().map_or(Proxies::Unknown, Proxies::PollElsewhere)
+}
+
 /// A manager uses this database if its event log has the event that began the doubt.
 async fn locate(control: &Control, doubt: &Doubt, listed: &Listed) -> Peer {
     let (manager, get) =
         (control.directory.at(std::slice::from_ref(&listed.url)), |path| Call::get(path).timeout(LOOK_TIMEOUT));
-    let is_here = async {
+    let ask = async {
+        let here = if doubt.incarnations.contains(&listed.incarnation) {
+            Whereabouts::Followed
+        } else {
+            Whereabouts::Replaced
+        };
         if listed.url == control.me.url {
-            return Some(true);
+            return Ok(here);
         }
-        let log: EventList =
-            manager.fetch(&get("/v1/events?limit=1").query("after", Some(doubt.event - 1))).await.ok()?;
+        let log: EventList = manager.fetch(&get("/v1/events?limit=1").query("after", Some(doubt.event - 1))).await?;
         if log.events.first().is_some_and(|event| event.details.get("doubt").is_some_and(|id| *id == doubt.id)) {
-            return Some(true);
+            return Ok(here);
         }
-        let RingList { rings } = manager.fetch(&get("/v1/rings")).await.ok()?;
-        rings.iter().any(|ring| ring.id == doubt.ring_id).then_some(false)
+        let RingList { rings } = manager.fetch(&get("/v1/rings")).await?;
+        Ok::<_, ApiError>(if rings.iter().any(|ring| ring.id == doubt.ring_id) {
+            Whereabouts::Elsewhere
+        } else {
+            Whereabouts::Gone
+        })
     };
-    let whereabouts = match is_here.await {
-        Some(true) if doubt.incarnations.contains(&listed.incarnation) => Whereabouts::Followed,
-        Some(true) => Whereabouts::Replaced,
-        Some(false) => Whereabouts::Elsewhere,
-        None => Whereabouts::Silent,
+    let whereabouts = match ask.await {
+        Ok(found) => found,
+        Err(error) if error.code == Code::NotFound || refuses_connections(&listed.url).await => Whereabouts::Gone,
+        Err(_) => Whereabouts::Silent,
     };
     Peer { url: listed.url.clone(), whereabouts, makes_pulses: listed.protocol >= 2 }
 }
@@ -91,12 +118,16 @@ async fn read_pulses(
     control: &Control,
     header: &Header,
     is_own: impl Fn(&str, &Inspection) -> bool,
-) -> BTreeMap<String, Option<Pulse>> {
+) -> BTreeMap<String, Reading> {
     let (reading, is_own) = (&Inspect::default(), &is_own);
     let reads = header.pnodes.iter().filter(|_| header.backend == Backend::Store).map(|pnode| async move {
         let answers = addresses::inspect_each(control, &pnode.name, &pnode.urls, reading, LOOK_TIMEOUT).await;
         let own = answers.into_iter().filter_map(|(_, found)| found.ok()).filter(|found| is_own(&pnode.name, found));
-        (pnode.name.clone(), own.map(|found| found.pulse.unwrap_or_default().latest).max_by_key(|pulse| pulse.number))
+        let readings = own.map(|found| found.pulse.map_or(Reading::NoPulse, |shown| Reading::Pulse(shown.latest)));
+        (
+            pnode.name.clone(),
+            readings.max_by_key(|reading| reading.pulse().map(|pulse| pulse.number)).unwrap_or(Reading::Silent),
+        )
     });
     join_all(reads.collect_vec()).await.into_iter().collect()
 }
@@ -109,12 +140,12 @@ async fn locate_all(control: &Control, doubt: &Doubt) -> Vec<Peer> {
 pub(in crate::control) async fn adopt(
     transaction: &Connection,
     ring_id: &str,
-    pulses: &BTreeMap<String, Option<Pulse>>,
+    pulses: &BTreeMap<String, Reading>,
 ) -> Result<(), ApiError> {
     let known = members::of(transaction, ring_id).await?;
-    let records = known
-        .iter()
-        .map(|(pnode, member)| (member, member.pulse.taken_over(pulses.get(pnode).and_then(Option::as_ref))));
+    let records = known.iter().map(|(pnode, member)| {
+        (member, member.pulse.taken_over(pulses.get(pnode).copied().unwrap_or(Reading::Silent)))
+    });
     members::put_pulses(transaction, ring_id, &records.collect_vec()).await.map(drop)
 }
 
@@ -124,11 +155,15 @@ async fn settle(control: &Arc<Control>, doubt: &Doubt, (since, watch): &mut (Ins
     let is_own = |pnode: &str, found: &Inspection| {
         known.get(pnode).is_some_and(|member| member.expected.database_id == found.identity.database_id)
     };
-    let (pulses, peers) = tokio::join!(read_pulses(control, ring.header(), is_own), locate_all(control, doubt));
+    let (pulses, peers, proxies) = tokio::join!(
+        read_pulses(control, ring.header(), is_own),
+        locate_all(control, doubt),
+        locate_proxies(control, doubt)
+    );
     let is_behind = known.iter().any(|(pnode, member)| {
-        pulses.get(pnode).copied().flatten().is_some_and(|pulse| member.pulse.is_foreign(&pulse))
+        pulses.get(pnode).and_then(|reading| reading.pulse()).is_some_and(|pulse| member.pulse.is_foreign(&pulse))
     });
-    let look = Look { at: since.elapsed(), difference: doubt.difference, pulses, is_behind, peers };
+    let look = Look { at: since.elapsed(), difference: doubt.difference, pulses, is_behind, peers, proxies };
     match watch.verdict(&look) {
         Verdict::Wait(why) if why == doubt.detail => Ok(()),
         Verdict::Wait(why) => doubts::describe(&control.database.connect().await?, doubt, &why).await,
@@ -182,7 +217,7 @@ pub(in crate::control) async fn await_verdict(control: &Control, name: &str) -> 
 pub(in crate::control) async fn check_no_other_control(
     control: &Control,
     header: &Header,
-) -> Result<BTreeMap<String, Option<Pulse>>, ApiError> {
+) -> Result<BTreeMap<String, Reading>, ApiError> {
     let doubt =
         doubts::all(&control.database.connect().await?).await?.into_iter().find(|doubt| doubt.ring == header.name);
     let (since, mut watch) = (Instant::now(), Watch::default());
@@ -193,10 +228,17 @@ pub(in crate::control) async fn check_no_other_control(
             None => vec![],
         };
         peers.retain(|peer| peer.whereabouts == Whereabouts::Elsewhere);
-        if peers.is_empty() && pulses.values().flatten().all(|pulse| pulse.number == 0) {
+        if peers.is_empty() && pulses.values().filter_map(|reading| reading.pulse()).all(|pulse| pulse.number == 0) {
             return Ok(pulses);
         }
-        let look = Look { at: since.elapsed(), difference: Difference::Other, pulses, is_behind: true, peers };
+        let look = Look {
+            at: since.elapsed(),
+            difference: Difference::Other,
+            pulses,
+            is_behind: true,
+            peers,
+            proxies: Proxies::Unknown,
+        };
         match watch.verdict(&look) {
             Verdict::TakeOver => return Ok(look.pulses),
             Verdict::Wait(_) if since.elapsed() < 5 * STILL_FOR => sleep(LOOK_EVERY).await,

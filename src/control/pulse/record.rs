@@ -5,6 +5,7 @@ use std::{ops::RangeInclusive, time::Duration};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::watch::Reading;
 use crate::protocol::pulse::{ExpectedPulse, Lineage, Pulse, ShownPulse};
 
 /// Fewer failures in a row are not worth a person's time.
@@ -23,6 +24,8 @@ pub(in crate::control) struct PulseRecord {
     pub rewind: Option<Rewind>,
     /// It was silent when this control took over, and gets no command until it has been seen.
     pub unseen: bool,
+    /// It has just become a member, and may still have the pulse of an earlier stay in some ring.
+    pub is_new: bool,
     /// How many advances have failed in a row, and why.
     pub failing: Option<(u32, String)>,
 }
@@ -62,16 +65,25 @@ impl PulseRecord {
 
     /// A pulse that may have reached the shard is sent again until it has been acknowledged.
     pub fn prepared(&self, now: Timestamp, nonce: u64) -> Self {
-        Self { next: self.next.or((!self.unseen).then(|| self.acknowledged.next(now, nonce))), ..self.clone() }
+        Self {
+            next: self.next.or((!self.unseen && !self.is_new).then(|| self.acknowledged.next(now, nonce))),
+            ..self.clone()
+        }
     }
 
     /// Whether some other control made this pulse. The record must have been read after the look.
     pub fn is_foreign(&self, shown: &Pulse) -> bool {
-        shown.number >= self.acknowledged.number && *shown != self.acknowledged && Some(*shown) != self.next
+        !self.is_new
+            && shown.number >= self.acknowledged.number
+            && *shown != self.acknowledged
+            && Some(*shown) != self.next
     }
 
     /// The record after a look at its database.
     pub fn after(&self, shown: &ShownPulse, now: Timestamp) -> Self {
+        if self.is_new {
+            return Self { acknowledged: shown.latest, lineage: Some(shown.lineage.clone()), ..Self::default() };
+        }
         if self.is_foreign(&shown.latest) {
             return self.clone();
         }
@@ -98,10 +110,10 @@ impl PulseRecord {
 
     /// The record of a control that takes over, given what the database showed if it answered. One
     /// that is behind the record still counts as having gone back.
-    pub fn taken_over(&self, shown: Option<&Pulse>) -> Self {
-        match shown {
-            Some(shown) if self.is_foreign(shown) => Self { acknowledged: *shown, ..Self::default() },
-            _ => Self { unseen: shown.is_none(), ..self.clone() },
+    pub fn taken_over(&self, reading: Reading) -> Self {
+        match reading {
+            Reading::Pulse(shown) if self.is_foreign(&shown) => Self { acknowledged: shown, ..Self::default() },
+            _ => Self { unseen: reading == Reading::Silent, ..self.clone() },
         }
     }
 

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::{
     record::PulseRecord,
-    watch::{Difference, Look, Verdict, Watch},
+    watch::{Difference, Look, Proxies, Reading, Verdict, Watch},
 };
 use crate::protocol::pulse::{ExpectedPulse, Pulse, ShownPulse};
 
@@ -141,15 +141,26 @@ fn a_copy_of_control_stops_beside_a_live_original_and_takes_over_from_a_dead_one
                 None => {}
             }
             let answers = second > 10 || world.random.u8(..4) > 0;
-            let pulses = BTreeMap::from([("a".to_owned(), answers.then_some(world.shard.shown.latest))]);
+            let pulses = BTreeMap::from([(
+                "a".to_owned(),
+                if answers { Reading::Pulse(world.shard.shown.latest) } else { Reading::Silent },
+            )]);
             let (at, is_behind) = (Duration::from_secs(second), copy.is_foreign(&world.shard.shown.latest));
-            let verdict = watch.verdict(&Look { at, difference: Difference::Other, pulses, is_behind, peers: vec![] });
+            let verdict = watch.verdict(&Look {
+                at,
+                difference: Difference::Other,
+                pulses,
+                is_behind,
+                peers: vec![],
+                proxies: Proxies::Unknown,
+            });
             Some(verdict).filter(|verdict| !matches!(verdict, Verdict::Wait(_)))
         });
         assert_eq!(verdict.map(|verdict| verdict == Verdict::TakeOver), Some(!is_alive), "seed {seed}");
 
         if !is_alive {
-            let original = std::mem::replace(&mut world.record, copy.taken_over(Some(&world.shard.shown.latest)));
+            let original =
+                std::mem::replace(&mut world.record, copy.taken_over(Reading::Pulse(world.shard.shown.latest)));
             world.strays.clear();
             world.calm(3);
             assert!(!world.shard.quarantined && world.record.rewind.is_none(), "seed {seed}");

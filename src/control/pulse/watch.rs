@@ -27,6 +27,8 @@ pub(in crate::control) enum Whereabouts {
     Replaced,
     /// It has the ring in another database.
     Elsewhere,
+    /// Its host says that no such manager is there.
+    Gone,
     Silent,
 }
 
@@ -43,11 +45,35 @@ pub(in crate::control) struct Look {
     /// Since the watch began.
     pub at: Duration,
     pub difference: Difference,
-    /// Each pnode's pulse, or `None` if it is silent.
-    pub pulses: BTreeMap<String, Option<Pulse>>,
+    pub pulses: BTreeMap<String, Reading>,
     /// Some pulse is one that this database never made.
     pub is_behind: bool,
     pub peers: Vec<Peer>,
+    pub proxies: Proxies,
+}
+
+/// What a pnode has shown.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::control) enum Reading {
+    Pulse(Pulse),
+    /// A shard of protocol 1 has none.
+    NoPulse,
+    Silent,
+}
+
+impl Reading {
+    pub fn pulse(self) -> Option<Pulse> {
+        if let Self::Pulse(pulse) = self { Some(pulse) } else { None }
+    }
+}
+
+/// Whom the ring's proxies poll.
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::control) enum Proxies {
+    PollHere,
+    /// The one at this URL is served, and not by this database.
+    PollElsewhere(String),
+    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -79,7 +105,7 @@ impl Watch {
             (self.unbroken_since, self.rival_since) = (look.at, None);
         }
         for (pnode, pulse) in &look.pulses {
-            match (self.pnodes.get_mut(pnode), pulse) {
+            match (self.pnodes.get_mut(pnode), pulse.pulse()) {
                 (None, None) => {}
                 (None, Some(pulse)) => {
                     self.pnodes.insert(
@@ -103,12 +129,16 @@ impl Watch {
         if let Some((pnode, _)) = self.pnodes.iter().find(|(_, watched)| watched.advances >= 2) {
             return Verdict::Stop(format!("it keeps advancing the pulse of pnode {pnode}"));
         }
-        // In a failover, a manager may stay on the old primary for a moment.
-        let Some(rival) = look.peers.iter().find(|peer| peer.whereabouts == Whereabouts::Elsewhere) else {
-            self.rival_since = None;
-            return self.verdict_without_a_rival(look);
+        let manager = look.peers.iter().find(|peer| peer.whereabouts == Whereabouts::Elsewhere);
+        let why = match (manager, &look.proxies) {
+            (Some(rival), _) => format!("the manager at {} has the ring in another database", rival.url),
+            (None, Proxies::PollElsewhere(url)) => format!("the proxy at {url} gets the ring from another database"),
+            (None, _) => {
+                self.rival_since = None;
+                return self.verdict_without_a_rival(look);
+            }
         };
-        let why = format!("the manager at {} has the ring in another database", rival.url);
+        // In a failover, a manager may stay on the old primary for a moment.
         if look.at >= *self.rival_since.get_or_insert(look.at) + STILL_FOR {
             Verdict::Stop(why)
         } else {
@@ -117,24 +147,41 @@ impl Watch {
     }
 
     fn verdict_without_a_rival(&self, look: &Look) -> Verdict {
-        let all_followed =
-            !look.peers.is_empty() && look.peers.iter().all(|peer| peer.whereabouts == Whereabouts::Followed);
-        // An upgrade, or a failover that left nobody behind.
-        if !look.is_behind
-            && (look.difference == Difference::Unrecorded || (look.difference == Difference::Timeline && all_followed))
-        {
+        use Whereabouts::*;
+        let all = |wanted: &[Whereabouts]| {
+            !look.peers.is_empty() && look.peers.iter().all(|peer| wanted.contains(&peer.whereabouts))
+        };
+        // The processes that served the ring use this database, which those of a copy's original never do.
+        let is_vouched_for = look.proxies == Proxies::PollHere
+            || all(&[Followed, Replaced])
+            || look.peers.iter().any(|peer| peer.whereabouts == Followed);
+        let is_plain = match look.difference {
+            Difference::Unrecorded => is_vouched_for,
+            Difference::Timeline => all(&[Followed]),
+            Difference::Other => false,
+        };
+        if is_plain && !look.is_behind {
             return Verdict::TakeOver;
         }
-        if let Some(peer) = look.peers.iter().find(|peer| !peer.makes_pulses && peer.whereabouts == Whereabouts::Silent)
-        {
+        // An upgrade may follow the crash of an old manager, and must not need a person.
+        let may_live = |peer: &&Peer| {
+            peer.whereabouts == Silent || (peer.whereabouts == Gone && look.difference != Difference::Unrecorded)
+        };
+        let advice = "if none is, start a proxy that has its cache, or run `ringway ring recover FILE`";
+        if let Some(peer) = look.peers.iter().filter(|peer| !peer.makes_pulses && !is_vouched_for).find(may_live) {
             return Verdict::Wait(format!(
-                "the manager at {} is of protocol 1, and may be alive on another database; start a manager at that \
-                 address, or if it is gone for good, run `ringway ring recover FILE`",
+                "the manager at {} is of protocol 1, and may be alive on another database; {advice}",
                 peer.url
             ));
         }
-        if !look.pulses.is_empty() && look.pulses.values().all(Option::is_none) {
+        if !look.pulses.is_empty() && look.pulses.values().all(|reading| *reading == Reading::Silent) {
             return Verdict::Wait("no pnode answers, so nothing shows whether another control is alive".into());
+        }
+        let is_blind = !look.pulses.is_empty() && look.pulses.values().all(|reading| reading.pulse().is_none());
+        if is_blind && !is_vouched_for && look.difference != Difference::Unrecorded {
+            return Verdict::Wait(format!(
+                "shards of protocol 1 cannot show whether another control is alive; {advice}"
+            ));
         }
         let still_since =
             self.pnodes.values().filter_map(|watched| watched.still_since).fold(self.unbroken_since, Duration::max);
@@ -147,13 +194,17 @@ impl Watch {
 
 #[cfg(test)]
 mod tests {
-    use super::{Whereabouts::*, *};
+    use super::{Difference::*, Whereabouts::*, *};
 
-    /// The first verdict that is not to wait, and its second.
+    const OLD: bool = false;
+    const NEW: bool = true;
+
+    /// Whether the first verdict that is not to wait is to take over, and its second.
     fn outcome(
         difference: Difference,
         peers: &[(Whereabouts, bool)],
-        pulse: impl Fn(u64) -> Option<u64>,
+        proxies: Proxies,
+        reading: impl Fn(u64) -> Reading,
     ) -> Option<(bool, u64)> {
         let peers: Vec<_> = peers
             .iter()
@@ -161,14 +212,14 @@ mod tests {
             .collect();
         let mut watch = Watch::default();
         (0..60).find_map(|second| {
-            let pulses =
-                BTreeMap::from([("a".into(), pulse(second).map(|number| Pulse { number, ..Pulse::default() }))]);
+            let (at, pulses) = (Duration::from_secs(second), BTreeMap::from([("a".into(), reading(second))]));
             match watch.verdict(&Look {
-                at: Duration::from_secs(second),
+                at,
                 difference,
                 pulses,
                 is_behind: false,
                 peers: peers.clone(),
+                proxies: proxies.clone(),
             }) {
                 Verdict::Wait(_) => None,
                 verdict => Some((verdict == Verdict::TakeOver, second)),
@@ -176,28 +227,47 @@ mod tests {
         })
     }
 
-    #[test]
-    fn an_upgrade_and_a_failover_that_every_manager_followed_cost_no_wait() {
-        assert_eq!(outcome(Difference::Unrecorded, &[(Silent, false)], |_| Some(0)), Some((true, 0)));
-        assert_eq!(outcome(Difference::Timeline, &[(Followed, true), (Followed, false)], |_| Some(5)), Some((true, 0)));
-        assert_eq!(outcome(Difference::Timeline, &[(Followed, true), (Silent, true)], |_| Some(5)), Some((true, 6)));
-        assert_eq!(outcome(Difference::Other, &[(Followed, true)], |_| Some(5)), Some((true, 6)));
+    fn pulse(number: u64) -> Reading {
+        Reading::Pulse(Pulse { number, ..Pulse::default() })
     }
 
     #[test]
-    fn a_rival_shows_by_its_pulses_or_by_its_own_word() {
-        assert_eq!(outcome(Difference::Other, &[], Some), Some((false, 2)));
-        assert_eq!(outcome(Difference::Unrecorded, &[(Elsewhere, false)], |_| Some(0)), Some((false, 6)));
-    }
-
-    #[test]
-    fn one_late_pulse_is_no_rival_and_silence_is_not_stillness() {
-        assert_eq!(outcome(Difference::Other, &[], |second| Some(u64::from(second > 2))), Some((true, 9)));
+    fn a_failover_costs_no_wait_if_every_manager_has_followed() {
         assert_eq!(
-            outcome(Difference::Other, &[], |second| (!(1..20).contains(&second)).then_some(5)),
-            Some((true, 26))
+            outcome(Timeline, &[(Followed, NEW), (Followed, OLD)], Proxies::Unknown, |_| pulse(5)),
+            Some((true, 0))
         );
-        assert_eq!(outcome(Difference::Other, &[], |_| None), None);
-        assert_eq!(outcome(Difference::Other, &[(Silent, false)], |_| Some(5)), None);
+        assert_eq!(
+            outcome(Timeline, &[(Followed, NEW), (Silent, OLD)], Proxies::Unknown, |_| pulse(5)),
+            Some((true, 6))
+        );
+        assert_eq!(outcome(Timeline, &[(Silent, NEW)], Proxies::PollHere, |_| Reading::NoPulse), Some((true, 6)));
+        assert_eq!(outcome(Other, &[(Followed, NEW)], Proxies::PollHere, |_| pulse(5)), Some((true, 6)));
+    }
+
+    #[test]
+    fn an_upgrade_needs_no_person_unless_an_old_manager_may_be_alive_elsewhere() {
+        let upgrade = |peers, proxies| outcome(Unrecorded, peers, proxies, |_| Reading::NoPulse);
+        assert_eq!(upgrade(&[(Replaced, OLD)], Proxies::Unknown), Some((true, 0)));
+        assert_eq!(upgrade(&[(Silent, OLD)], Proxies::PollHere), Some((true, 0)));
+        assert_eq!(upgrade(&[(Gone, OLD)], Proxies::Unknown), Some((true, 6)));
+        assert_eq!(upgrade(&[(Silent, OLD)], Proxies::Unknown), None);
+        assert_eq!(upgrade(&[(Elsewhere, OLD)], Proxies::Unknown), Some((false, 6)));
+        assert_eq!(upgrade(&[], Proxies::PollElsewhere("p".into())), Some((false, 6)));
+    }
+
+    #[test]
+    fn two_pulses_show_a_rival_and_one_late_pulse_does_not() {
+        assert_eq!(outcome(Other, &[], Proxies::Unknown, pulse), Some((false, 2)));
+        assert_eq!(outcome(Other, &[], Proxies::Unknown, |second| pulse(u64::from(second > 2))), Some((true, 9)));
+    }
+
+    #[test]
+    fn silence_is_not_stillness_and_nor_is_what_an_old_process_shows() {
+        let with_a_gap = |second| if (1..20).contains(&second) { Reading::Silent } else { pulse(5) };
+        assert_eq!(outcome(Other, &[], Proxies::Unknown, with_a_gap), Some((true, 26)));
+        assert_eq!(outcome(Other, &[], Proxies::Unknown, |_| Reading::Silent), None);
+        assert_eq!(outcome(Other, &[], Proxies::Unknown, |_| Reading::NoPulse), None);
+        assert_eq!(outcome(Other, &[(Gone, OLD)], Proxies::Unknown, |_| pulse(5)), None);
     }
 }

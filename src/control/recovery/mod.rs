@@ -1,70 +1,45 @@
 //! Decides who owns what after a database was restored or lost. It takes the place of every
 //! unfinished operation on the ring, and starts one that brings the fences to its decision.
 
+mod abandoned;
 mod copies;
 mod fates;
 mod pnode;
 mod ring;
 
-use futures_util::future::join_all;
+use std::sync::Arc;
+
+pub(super) use abandoned::quarantine_abandoned;
 use itertools::Itertools;
 pub(super) use pnode::recover_pnode;
 pub(super) use ring::recover_ring;
 
 use super::{
-    Control, addresses,
+    Control,
     claims::Wants,
+    shards::Shards,
     store::{
-        abandoned, claims,
-        members::{self, Members},
+        claims,
         operations::{self, New},
         rings::Author,
     },
     work::Work,
 };
 use crate::{
-    placement::{Header, PointRange, RingVersion},
+    placement::{PointRange, Ring, RingVersion},
     postgres::Connection,
     protocol::{
         ApiError,
         operation::{OperationId, OperationState, Tuning},
-        shard::Expected,
+        shard::Change,
     },
 };
 
-/// Changes of fence that a database may have, though control has not confirmed them.
-const SERIAL_MARGIN: u64 = 1000;
-
-/// The addresses that a recovery leaves behind. A stale proxy may still call them, so their databases
-/// must stop serving. They are held to a serial that a database gets only by being accepted.
-struct LeftBehind(Vec<(String, Expected)>);
-
-impl LeftBehind {
-    fn new(old: &Header, new: &Header, known: &Members) -> Self {
-        let dropped = old.pnodes.iter().filter_map(|pnode| Some((pnode, &known.get(pnode.name())?.expected))).flat_map(
-            |(pnode, known)| {
-                let urls =
-                    pnode.urls.iter().filter(|url| new.pnode(&pnode.name).is_none_or(|kept| !kept.urls.contains(url)));
-                urls.map(|url| (url.clone(), Expected { serial: known.serial + SERIAL_MARGIN, ..known.clone() }))
-            },
-        );
-        Self(dropped.collect())
-    }
-
-    async fn quarantine(&self, control: &Control) {
-        join_all(self.0.iter().map(|(url, expected)| addresses::quarantine(control, url, expected)).collect_vec())
-            .await;
-    }
-
-    /// The primary goes on telling any address that has not heard.
-    async fn record(&self, transaction: &Connection, new: &Header) -> Result<(), ApiError> {
-        abandoned::reclaim(transaction, &new.id, &new.pnodes.iter().flat_map(|pnode| &pnode.urls).collect_vec())
-            .await?;
-        for (url, expected) in &self.0 {
-            abandoned::add(transaction, &new.id, url, expected).await?;
-            members::confirm(transaction, &expected.database_id, expected.serial).await?;
-        }
-        Ok(())
+/// A manager of protocol 1 may be given the operation, and its own `Accept` would leave the pulse behind.
+async fn accept(control: &Arc<Control>, ring: Arc<Ring>, keep_replaced: bool, pnodes: Vec<String>) {
+    let (version, change) = (ring.version(), Change::Accept { ring: ring.name().into(), keep_replaced });
+    if let Ok(shards) = Shards::of(control, ring).await {
+        _ = shards.direct_all(version, pnodes.into_iter().map(|pnode| (pnode, change.clone())).collect_vec()).await;
     }
 }
 

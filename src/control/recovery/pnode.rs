@@ -7,7 +7,7 @@ use itertools::Itertools;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{LeftBehind, announce, fates, supersede};
+use super::{abandoned::abandon, accept, announce, fates, supersede};
 use crate::{
     control::{
         Control, addresses,
@@ -168,29 +168,23 @@ pub(in crate::control) async fn recover_pnode(
         return Ok((recovery, None));
     }
 
-    let recovered = |row: &rings::RingRow| {
-        let (mut header, mut topology) = intent::readdressed(row, &ring, pnode, &urls)?;
-        header.pnodes.retain(|other| adopted.is_some() || other.name != pnode);
-        topology.pnodes.retain(|other| adopted.is_some() || other.name != pnode);
-        Ok::<_, ApiError>((header, topology))
-    };
-    let row = rings::find(&control.database.connect().await?, name).await?.ok_or_else(changed)?;
-    let left_behind = LeftBehind::new(ring.header(), &recovered(&row)?.0, &shards.members);
-    left_behind.quarantine(control).await;
-
     let transaction = control.database.begin().await?;
     let Present { row, ring: now, .. } = Present::lock(control, &transaction, name).await?;
     if now.header() != ring.header() || fates::decide(&now, lost.slot, &fences).as_ref() != Some(&fates) {
         return Err(changed());
     }
-    let (header, topology) = recovered(&row)?;
+    let (mut header, mut topology) = intent::readdressed(&row, &now, pnode, &urls)?;
+    if adopted.is_none() {
+        header.pnodes.retain(|other| other.name != pnode);
+        topology.pnodes.retain(|other| other.name != pnode);
+    }
     members::keep_only(&transaction, now.id(), &header.pnodes.iter().map(|other| other.name()).collect_vec()).await?;
     let databases = adopted.iter().map(|found| (pnode.to_owned(), found.identity.database_id.clone())).collect();
     members::put(&transaction, now.id(), &databases).await?;
-    left_behind.record(&transaction, &header).await?;
+    abandon(&transaction, now.header(), &header, &shards.members).await?;
     rings::set_topology(&transaction, now.id(), &topology, false).await?;
-    let started =
-        supersede(&transaction, now.id(), now.version().next(), databases.into_keys().collect(), author).await?;
+    let accepted = databases.into_keys().collect_vec();
+    let started = supersede(&transaction, now.id(), now.version().next(), accepted.clone(), author).await?;
     let note = Note {
         summary: &format!("recovering pnode {pnode}, accepting the loss of data"),
         operation: Some(started.0),
@@ -204,6 +198,6 @@ pub(in crate::control) async fn recover_pnode(
     let next = rings::advance(&transaction, &row, &now, edit, note).await?;
     announce(&transaction, &started).await?;
     transaction.commit().await?;
-    control.rings.put(next);
+    accept(control, control.rings.put(next), topology.keep_replaced, accepted).await;
     Ok((recovery, Some(started.0)))
 }

@@ -7,7 +7,8 @@ use futures_util::future::join_all;
 use itertools::Itertools;
 
 use super::{
-    LeftBehind, announce,
+    abandoned::abandon,
+    accept, announce,
     copies::{Stretch, best_copies},
     supersede,
 };
@@ -271,15 +272,10 @@ pub(in crate::control) async fn recover_ring(
     let unfenced = proxies.iter().map(|(url, _)| url).filter(|_| ring.backend() == Backend::Http);
     let sessions = join_all(unfenced.map(&identify).collect_vec()).await;
 
-    let mut left_behind = LeftBehind(vec![]);
-    match present.as_ref().map(|present| present.ring.header()).filter(|_| ring.backend() == Backend::Store) {
-        Some(old) if accept_data_loss => {
-            let known = members::of(&control.database.connect().await?, ring.id()).await?;
-            left_behind = LeftBehind::new(old, ring.header(), &known);
-            left_behind.quarantine(control).await;
-        }
-        Some(old) => check_new_addresses(control, old, ring.header(), &databases).await?,
-        None => {}
+    let old =
+        present.as_ref().map(|present| Arc::clone(present.ring.header())).filter(|_| ring.backend() == Backend::Store);
+    if let Some(old) = old.as_ref().filter(|_| !accept_data_loss) {
+        check_new_addresses(control, old, ring.header(), &databases).await?;
     }
 
     let transaction = control.database.begin().await?;
@@ -290,14 +286,21 @@ pub(in crate::control) async fn recover_ring(
     rings::allow_time_for(&transaction, ring.vnode_count()).await?;
     rings::put(&transaction, &ring, &new.topology, &present.map(|present| present.row.aliases).unwrap_or_default())
         .await?;
+    let former_members = members::of(&transaction, ring.id()).await?;
     members::keep_only(&transaction, ring.id(), &databases.keys().map(String::as_str).collect_vec()).await?;
     members::put(&transaction, ring.id(), &databases).await?;
-    left_behind.record(&transaction, ring.header()).await?;
+    abandon(
+        &transaction,
+        old.as_ref().filter(|_| accept_data_loss).unwrap_or(ring.header()),
+        ring.header(),
+        &former_members,
+    )
+    .await?;
     if !is_live {
         pulse::adopt(&transaction, ring.id(), &pulses).await?;
     }
-    let accepted = databases.into_keys().filter(|_| accept_data_loss).collect();
-    let started = supersede(&transaction, ring.id(), ring.version(), accepted, author).await?;
+    let accepted = databases.into_keys().filter(|_| accept_data_loss).collect_vec();
+    let started = supersede(&transaction, ring.id(), ring.version(), accepted.clone(), author).await?;
     rings::add_whole(
         &transaction,
         &ring,
@@ -309,6 +312,6 @@ pub(in crate::control) async fn recover_ring(
     }
     announce(&transaction, &started).await?;
     transaction.commit().await?;
-    control.rings.put(ring);
+    accept(control, control.rings.put(ring), new.topology.keep_replaced, accepted).await;
     Ok(started.0)
 }

@@ -25,6 +25,10 @@ pub(in crate::control) struct Doubt {
     pub managers: Vec<Listed>,
     /// Those of the managers that are listed now.
     pub incarnations: Vec<String>,
+    /// The URLs of the proxies that polled last.
+    pub proxies: Vec<String>,
+    /// A proxy that holds the ring has polled since the doubt began.
+    pub is_polled: bool,
     /// What it waits for, or why it has stopped.
     pub detail: String,
     pub is_stopped: bool,
@@ -47,8 +51,10 @@ pub(in crate::control) async fn begin_where_lineage_changed(db: &Connection) -> 
 
 pub(in crate::control) async fn all(db: &Connection) -> Stored<Vec<Doubt>> {
     let sql = "SELECT name, ring_id, doubt, event, managers, detail, stopped, coalesce(lineage, 'null') AS recorded,
-                   lineage() AS present, ARRAY(SELECT incarnation FROM managers) AS incarnations
-               FROM ring_lineages JOIN rings ON id = ring_id WHERE doubt IS NOT NULL";
+                   lineage() AS present, ARRAY(SELECT incarnation FROM managers) AS incarnations,
+                   ARRAY(SELECT url FROM proxies p WHERE p.ring_id = l.ring_id ORDER BY last_poll_at DESC LIMIT 3) AS proxies,
+                   EXISTS (SELECT FROM proxies p WHERE p.ring_id = l.ring_id AND last_poll_at > since AND ring_version > 0) AS is_polled
+               FROM ring_lineages l JOIN rings ON id = ring_id WHERE doubt IS NOT NULL";
     let doubt = |row: &Row| {
         let present: Lineage = json(row, "present")?;
         let difference = match json::<Option<Lineage>>(row, "recorded")? {
@@ -64,6 +70,8 @@ pub(in crate::control) async fn all(db: &Connection) -> Stored<Vec<Doubt>> {
             event: row.get("event"),
             managers: json(row, "managers")?,
             incarnations: row.get("incarnations"),
+            proxies: row.get("proxies"),
+            is_polled: row.get("is_polled"),
             detail: row.get("detail"),
             is_stopped: row.get("stopped"),
         })
@@ -88,7 +96,7 @@ pub(in crate::control) async fn stop(db: &Connection, doubt: &Doubt, why: &str) 
 
 /// Says whether the doubt was still open. If so, `announce_end` must follow.
 pub(in crate::control) async fn end(transaction: &Connection, doubt: &Doubt) -> Stored<bool> {
-    let sql = "UPDATE ring_lineages SET lineage = lineage(), doubt = NULL, event = NULL, managers = NULL, detail = NULL
+    let sql = "UPDATE ring_lineages SET lineage = lineage(), doubt = NULL, since = NULL, event = NULL, managers = NULL, detail = NULL
                WHERE doubt = $1 AND NOT stopped";
     Ok(transaction.execute(sql, &[&doubt.id]).await? == 1)
 }

@@ -96,8 +96,10 @@ pub(in crate::control) async fn put(
         .await?;
     transaction
         .execute(
-            "INSERT INTO members SELECT $1, * FROM unnest($2::text[], $3::text[]) ON CONFLICT DO NOTHING",
-            &[&ring_id, &pnodes, &ids],
+            "WITH added AS (
+                 INSERT INTO members SELECT $1, * FROM unnest($2::text[], $3::text[]) ON CONFLICT DO NOTHING RETURNING database_id
+             ) INSERT INTO pulses SELECT database_id, 1, $4 FROM added",
+ &[&ring_id, &pnodes, &ids, &Json(PulseRecord { is_new: true, ..PulseRecord::default() })],
         )
         .await?;
     let stored = of(transaction, ring_id).await?;

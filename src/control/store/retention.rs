@@ -18,7 +18,8 @@ pub(in crate::control) async fn truncate(database: &Database, retention: Duratio
         WHERE truncated < (SELECT max(seq) FROM gone)";
     db.execute(sql, &[&cutoff]).await?;
     db.execute("DELETE FROM operations WHERE finished_at < $1", &[&cutoff]).await?;
-    db.execute("DELETE FROM abandoned_addresses WHERE since < $1", &[&cutoff]).await?;
+    // In time an address may become a stranger's, and each call carries our token.
+    db.execute("DELETE FROM abandoned_addresses WHERE since < now() - interval '1 day'", &[]).await?;
     db.execute("DELETE FROM sightings WHERE seen_at < $1", &[&cutoff]).await?;
     // A silent proxy of an `http` ring stays until it is evicted.
     db.execute(

@@ -13,7 +13,7 @@ use crate::{
     protocol::{
         ApiError, Code,
         batch::{Addressee, Refusal},
-        fence::{Fence, Hold, Interval, Standing},
+        fence::{Fence, Interval, Standing},
         pulse::Pulse,
         shard::{Identity, Membership},
     },
@@ -210,9 +210,10 @@ async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Resul
             &added.iter().copied().map::<_, fn(&Interval) -> _>($value).collect_vec()
         };
     }
-    let adopted = added.iter().filter(|it| it.standing.hold == Hold::Adopted).map(|it| it.range).collect_vec();
-    if !adopted.is_empty() {
-        arrivals::add(transaction, &adopted).await?;
+    let served = added.iter().filter(|it| it.standing.hold.serves()).flat_map(|it| old.within(it.range));
+    let arrived = served.filter(|was| !was.standing.hold.serves()).map(|was| was.range).collect_vec();
+    if !arrived.is_empty() {
+        arrivals::add(transaction, &arrived).await?;
     }
     transaction.execute("DELETE FROM fences WHERE first_point = ANY($1)", &[&gone]).await?;
     let sql = "INSERT INTO fences SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::text[], $4::text[], \
