@@ -4,7 +4,7 @@
 use bytes::{Bytes, BytesMut};
 
 use crate::{
-    control::jobs::archive::Manifest,
+    control::rules::manifest::Manifest,
     placement::{Point, Ring},
     protocol::{
         batch::{Batch, Outcome, Read, Write},
@@ -17,7 +17,7 @@ use crate::{
         topology::parse,
         wire::Wire,
     },
-    proxy::forward::head::read_answer,
+    proxy::upstream::head::read_answer,
 };
 
 /// Whatever is accepted is written back byte for byte.

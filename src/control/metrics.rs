@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use strum::IntoEnumIterator;
 
 use super::{
-    Control,
+    context::Control,
     store::{operations, rings, sessions},
 };
 use crate::{
@@ -42,7 +42,7 @@ declare! {
     );
 }
 
-pub(super) async fn update(control: &Control) -> Result<(), ApiError> {
+pub async fn update(control: &Control) -> Result<(), ApiError> {
     control.database.update_metrics();
     PRIMARY.with_label_values(&[&control.settings.group]).set(control.is_primary.load(Relaxed).into());
     let db = control.database.connect().await?;

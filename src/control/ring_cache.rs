@@ -25,7 +25,7 @@ struct Slot {
 }
 
 #[derive(Default)]
-pub(super) struct RingCache(Mutex<HashMap<String, Arc<Slot>>>);
+pub struct RingCache(Mutex<HashMap<String, Arc<Slot>>>);
 
 impl RingCache {
     fn slot(&self, id: &str) -> Arc<Slot> {

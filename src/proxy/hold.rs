@@ -3,12 +3,12 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
-use super::{Proxy, view::Upstream};
+use super::{context::Proxy, upstream::pnode::Upstream};
 use crate::{
     client::retry,
     placement::RingVersion,
@@ -18,33 +18,6 @@ use crate::{
 
 const MIN_QUEUE_TIME: Duration = Duration::from_secs(2);
 
-pub(super) struct Room {
-    limits: (usize, usize),
-    count: AtomicUsize,
-    bytes: AtomicUsize,
-}
-
-pub(super) struct Seat<'a>(&'a Room, usize);
-
-impl Room {
-    pub fn new(count: usize, bytes: usize) -> Self {
-        Self { limits: (count, bytes), count: AtomicUsize::new(0), bytes: AtomicUsize::new(0) }
-    }
-
-    pub fn seat(&self, bytes: usize) -> Option<Seat<'_>> {
-        let (seat, before) =
-            (Seat(self, bytes), (self.count.fetch_add(1, Relaxed), self.bytes.fetch_add(bytes, Relaxed)));
-        (before.0 < self.limits.0 && before.1 + bytes <= self.limits.1).then_some(seat)
-    }
-}
-
-impl Drop for Seat<'_> {
-    fn drop(&mut self) {
-        self.0.count.fetch_sub(1, Relaxed);
-        self.0.bytes.fetch_sub(self.1, Relaxed);
-    }
-}
-
 struct Counted<'a>(&'a AtomicU64);
 
 impl Drop for Counted<'_> {
@@ -53,7 +26,7 @@ impl Drop for Counted<'_> {
     }
 }
 
-pub(super) struct Refused {
+pub struct Refused {
     pub refusal: Refusal,
     pub routed: RingVersion,
     pub upstream: Arc<Upstream>,
@@ -61,7 +34,7 @@ pub(super) struct Refused {
     pub by_ring: bool,
 }
 
-pub(super) struct Hold<'a> {
+pub struct Hold<'a> {
     proxy: &'a Proxy,
     since: Instant,
     writes: bool,

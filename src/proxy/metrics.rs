@@ -22,7 +22,7 @@ declare! {
     );
 }
 
-pub(super) struct Meters {
+pub struct Meters {
     by_class: [IntCounter; 4],
     duration: Histogram,
 }

@@ -1,61 +1,37 @@
 //! Routes each request to the owner of its key. Each thread has its own runtime, connections and
 //! batches, so a request never leaves the thread that accepted it.
 
-mod admin;
-pub(crate) mod forward;
+mod context;
 mod hold;
-mod listing;
+mod limits;
 mod metrics;
-mod objects;
-mod reference;
-mod route;
+mod request;
+mod routes;
+mod serve;
 mod traffic;
+pub(crate) mod upstream;
 mod view;
 mod worker;
 
 use std::{
-    path::PathBuf,
     sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
-pub(crate) use admin::openapi;
 use tokio::{net::TcpListener, sync::watch};
 
-use self::{hold::Room, traffic::Recent, worker::Worker};
+use self::{context::Proxy, limits::Room, routes::admin, traffic::Recent};
 use crate::{
     client::{control::ControlClient, feed::Feed},
     placement::RingVersion,
-    transport::{
-        server::Server,
-        web::{self, Site},
-    },
+    transport::web::{self, Site},
 };
+
+pub(crate) use context::Settings;
+pub(crate) use routes::admin::openapi;
 
 const MAX_BODIES_BYTES: usize = 256 << 20;
 const COLLECT_AT_MOST_EVERY: Duration = Duration::from_secs(1);
-
-pub(crate) struct Settings {
-    pub controls: Vec<String>,
-    pub ring: String,
-    pub cache_dir: Option<PathBuf>,
-    pub threads: usize,
-    pub hold_timeout: Duration,
-    pub upstream_timeout: Duration,
-}
-
-struct Proxy {
-    settings: Settings,
-    server: Server,
-    feed: Arc<Feed>,
-    access_log: bool,
-    held_reads: AtomicU64,
-    held_writes: AtomicU64,
-    /// For the large documents of all requests under way.
-    bodies: Room,
-    /// One for each thread.
-    traffic: Vec<Recent>,
-}
 
 /// The allocator would otherwise keep the space of a whole ring's download for as long as the proxy is quiet.
 async fn return_memory(mut versions: watch::Receiver<RingVersion>) {
@@ -84,7 +60,7 @@ pub(crate) async fn run(site: Site, admin_listener: Option<TcpListener>, setting
 
     let on_data_port = admin_listener.is_none().then(|| admin.clone());
     let workers =
-        (0..proxy.settings.threads).map(|number| Worker::start(Arc::clone(&proxy), number, on_data_port.clone()));
+        (0..proxy.settings.threads).map(|number| serve::start_thread(Arc::clone(&proxy), number, on_data_port.clone()));
     let workers = workers.collect::<Result<Vec<_>, _>>().map_err(|error| format!("cannot start a thread: {error}"))?;
     if let Some(listener) = admin_listener {
         // Barriers must be answered until the last request has ended.

@@ -14,7 +14,7 @@ const WINDOW: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Recent(Mutex<VecDeque<(Point, Instant)>>);
+pub struct Recent(Mutex<VecDeque<(Point, Instant)>>);
 
 impl Recent {
     pub fn note(&self, point: Point, at: Instant) {

@@ -7,85 +7,13 @@ use std::{
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::{forward::Servers, hold::Room, metrics::Meters};
+use super::upstream::pnode::Upstream;
 use crate::{
-    client::shard::ShardClient,
     placement::{Location, Pnode, PointRange, Ring, Slot, VnodeId},
-    protocol::batch::{Outcome, Read, Write},
-    transport::{
-        batcher::{Batcher, Runner},
-        endpoints::Directory,
-    },
+    transport::endpoints::Directory,
 };
 
-/// Few lanes make large batches. The second keeps requests flowing past one that is slow.
-const WRITE_LANES: usize = 2;
-const READ_LANES: usize = 3;
-const MAX_HELD: usize = 8192;
-const MAX_HELD_BYTES: usize = 32 << 20;
-
-pub(super) struct Reads(ShardClient);
-pub(super) struct Writes(ShardClient);
-
-impl Runner for Reads {
-    type Item = Read;
-    const SPREADS: bool = true;
-
-    fn bytes(read: &Read) -> usize {
-        read.key.joined().len()
-    }
-
-    async fn run(&self, reads: Vec<Read>) -> Vec<Outcome> {
-        self.0.read(reads).await
-    }
-}
-
-impl Runner for Writes {
-    type Item = Write;
-
-    fn bytes(write: &Write) -> usize {
-        write.bytes()
-    }
-
-    async fn run(&self, writes: Vec<Write>) -> Vec<Outcome> {
-        self.0.write(writes, None).await
-    }
-}
-
-/// Nothing here connects until it is used, so each has the parts for both backends.
-pub(super) struct Upstream {
-    pub pnode: Pnode,
-    pub shard: ShardClient,
-    pub reads: Arc<Batcher<Reads>>,
-    pub writes: Arc<Batcher<Writes>>,
-    pub servers: Servers,
-    /// Each pnode has its own, so that one that is down leaves room for the others.
-    pub held: Room,
-    name: HeaderValue,
-    meters: OnceLock<Meters>,
-}
-
-impl Upstream {
-    fn new(ring: &Ring, pnode: &Pnode, directory: &Directory) -> Self {
-        let shard = ShardClient::of(directory, ring, pnode);
-        Self {
-            pnode: pnode.clone(),
-            reads: Batcher::new(Reads(shard.clone()), READ_LANES),
-            writes: Batcher::new(Writes(shard.clone()), WRITE_LANES),
-            shard,
-            servers: Servers::new(&pnode.urls),
-            held: Room::new(MAX_HELD, MAX_HELD_BYTES),
-            name: HeaderValue::from_str(&pnode.name).unwrap_or(HeaderValue::from_static("")),
-            meters: OnceLock::new(),
-        }
-    }
-
-    pub fn meters(&self) -> &Meters {
-        self.meters.get_or_init(|| Meters::new(&self.pnode.name))
-    }
-}
-
-pub(super) struct View {
+pub struct View {
     pub ring: Arc<Ring>,
     /// In the order of the ring's pnodes.
     pub upstreams: Arc<[Arc<Upstream>]>,
@@ -94,7 +22,7 @@ pub(super) struct View {
 }
 
 /// Where a request was last sent.
-pub(super) struct Placed {
+pub struct Placed {
     pub upstream: Arc<Upstream>,
     version: HeaderValue,
     vnode: VnodeId,

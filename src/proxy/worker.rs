@@ -1,22 +1,17 @@
 //! One thread of a proxy: its runtime, and its view of the ring.
 
-use std::{io, sync::Arc};
+use std::sync::Arc;
 
 use axum::Router;
 use parking_lot::Mutex;
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
-use super::{
-    Proxy,
-    route::{self, Client},
-    view::View,
-};
+use super::{context::Proxy, view::View};
 use crate::{
     protocol::{ApiError, Code},
-    transport::{endpoints::Directory, server::Accepted},
+    transport::endpoints::Directory,
 };
 
-pub(super) struct Worker {
+pub struct Worker {
     pub proxy: Arc<Proxy>,
     pub number: usize,
     pub directory: Directory,
@@ -26,33 +21,9 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub fn start(proxy: Arc<Proxy>, number: usize, admin: Option<Router>) -> io::Result<UnboundedSender<Accepted>> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().event_interval(256).build()?;
-        let (sender, connections) = mpsc::unbounded_channel();
+    pub fn new(proxy: Arc<Proxy>, number: usize, admin: Option<Router>) -> Self {
         let directory = Directory::new(Arc::clone(&proxy.server.credentials));
-        let worker = Arc::new(Self { proxy, number, directory, admin, view: Mutex::default() });
-        std::thread::Builder::new()
-            .name(format!("proxy-{number}"))
-            .spawn(move || runtime.block_on(worker.serve(connections)))?;
-        Ok(sender)
-    }
-
-    async fn serve(self: Arc<Self>, mut connections: UnboundedReceiver<Accepted>) {
-        let mut versions = self.proxy.feed.versions();
-        loop {
-            let accepted = tokio::select! {
-                accepted = connections.recv() => accepted,
-                // An idle thread must let go of the old ring too, or it would never count as drained.
-                _ = versions.changed() => {
-                    _ = self.view();
-                    continue;
-                }
-            };
-            let Some(accepted) = accepted else { return };
-            let (server, ip) = (self.proxy.server.clone(), accepted.peer.ip());
-            let client = Arc::new(Client { worker: Arc::clone(&self), ip, address: ip.to_string() });
-            tokio::spawn(server.serve(accepted, move |request| route::answer(Arc::clone(&client), request)));
-        }
+        Self { proxy, number, directory, admin, view: Mutex::default() }
     }
 
     /// The latest ring. A request holds this for as long as it is out, and drops it to wait.
@@ -67,7 +38,7 @@ impl Worker {
     }
 }
 
-pub(super) fn no_ring(name: &str) -> ApiError {
+pub fn no_ring(name: &str) -> ApiError {
     Code::Unavailable.because(format!(
         "this proxy has not got the ring {name} yet; check that control is up and that a topology has been applied"
     ))

@@ -16,8 +16,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{
-    Shard,
     batch::Addressed,
+    context::Shard,
     directive::obey,
     inspect::{inspect, quarantine_if_behind},
     metrics::{REPLACED, REPLACED_AGE},
@@ -49,11 +49,11 @@ const QUEUE_TIME: Duration = Duration::from_secs(2);
 type Shared = State<Arc<Shard>>;
 type Reply<T> = Result<Json<T>, ApiError>;
 
-pub(super) fn access(_: &Method, route: &str) -> Access {
+pub fn access(_: &Method, route: &str) -> Access {
     if route.starts_with("/v1/") { Access::Full } else { Access::Read }
 }
 
-pub(super) fn router(shard: Arc<Shard>) -> Router {
+pub fn router(shard: Arc<Shard>) -> Router {
     Router::new()
         .route("/status", get(status))
         .route("/ready", get(async |shard: Shared| shard.health.lock().clone().map(|()| web::ready())))

@@ -27,7 +27,7 @@ const LARGE_DOCS_A_BATCH: usize = 16;
 /// How long a batch may go on being split after aborts.
 const SPLITTING_TIME: Duration = Duration::from_secs(1);
 
-pub(super) struct Addressed<T> {
+pub struct Addressed<T> {
     pub to: Arc<Addressee>,
     pub under: Option<RingVersion>,
     pub item: T,
@@ -38,7 +38,7 @@ fn measure(kind: &str, size: usize) -> prometheus::HistogramTimer {
     BATCH_SECONDS.with_label_values(&[kind]).start_timer()
 }
 
-pub(super) struct Reader(pub Arc<Store>);
+pub struct Reader(pub Arc<Store>);
 
 impl Reader {
     async fn read(
@@ -90,7 +90,7 @@ impl Runner for Reader {
     }
 }
 
-pub(super) struct Writer(pub Arc<Store>);
+pub struct Writer(pub Arc<Store>);
 
 enum Failure {
     NotStarted(ApiError),

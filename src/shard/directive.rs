@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::store::{Authority, Contents};
+use super::state::{Authority, Contents};
 use crate::{
     placement::RingVersion,
     protocol::{
@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Whether this very database has lost too much of what control has confirmed to go on serving.
-pub(super) fn is_behind(identity: &Identity, pulse: &Pulse, expected: &Expected) -> bool {
+pub fn is_behind(identity: &Identity, pulse: &Pulse, expected: &Expected) -> bool {
     identity.database_id == expected.database_id
         && (identity.serial < expected.serial || expected.pulse.rules_out(pulse))
 }
@@ -46,7 +46,7 @@ fn check_copy(fence: &Fence, orders: &[Order], copy: RingVersion) -> Result<(), 
         .try_for_each(|interval| fence.admit_copy(interval.range, copy, &incoming))
 }
 
-pub(super) fn obey(
+pub fn obey(
     old: &Authority,
     contents: &Contents,
     directive: &Directive,

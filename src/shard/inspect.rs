@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     directive::is_behind,
-    store::{Authority, Contents, Store, arrivals, pulse},
+    state::{Authority, Contents},
+    store::{Store, arrivals, pulse},
 };
 use crate::{
     postgres::Connection,
@@ -33,7 +34,7 @@ async fn check_writable(db: &Connection) -> Result<(), ApiError> {
     }
 }
 
-pub(super) async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Result<(), ApiError> {
+pub async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Result<(), ApiError> {
     let db = store.database.connect().await?;
     // In this order, since a recovery raises the pulse before it lifts a quarantine.
     let authority = store.stored_authority(&db).await?;
@@ -75,7 +76,7 @@ async fn advance_pulse(store: Arc<Store>, request: Inspect) -> Result<(), ApiErr
     Ok(())
 }
 
-pub(super) async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Inspection, ApiError> {
+pub async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Inspection, ApiError> {
     if let Some(expected) = &request.expected {
         quarantine_if_behind(store, expected).await?;
     }

@@ -5,22 +5,24 @@ mod api;
 mod batch;
 #[cfg(test)]
 mod conformance;
+mod context;
 mod directive;
 mod inspect;
 mod metrics;
 mod purge;
 mod source;
+mod state;
 mod store;
 mod transfer;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-pub(crate) use store::SCHEMA;
 use tokio::sync::Notify;
 
 use self::{
     batch::{Reader, Writer},
+    context::Shard,
     store::Store,
 };
 use crate::{
@@ -34,19 +36,9 @@ use crate::{
     },
 };
 
-const CHECK_EVERY: Duration = Duration::from_millis(500);
+pub(crate) use store::SCHEMA;
 
-struct Shard {
-    id: String,
-    store: Arc<Store>,
-    reads: Arc<Batcher<Reader>>,
-    writes: Arc<Batcher<Writer>>,
-    directory: Directory,
-    access_log: bool,
-    health: Mutex<Result<(), ApiError>>,
-    /// Hurries the purge.
-    chores: Notify,
-}
+const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(site: Site, database: Database, pool_size: usize) -> Result<(), String> {
     let (store, lanes) = (Arc::new(Store::new(database)), (pool_size / 4).max(1));

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 
 use super::{
     metrics::{PURGED_ROWS, PURGING},
-    store::{Authority, Store, arrivals, changes, rows, transfers},
+    state::Authority,
+    store::{Store, arrivals, changes, rows, transfers},
 };
 use crate::{
     placement::PointRange,
@@ -21,7 +22,7 @@ use crate::{
 
 const BATCH_ROWS: u32 = 200;
 
-pub(super) async fn tidy_up(store: &Store) -> Result<(), ApiError> {
+pub async fn tidy_up(store: &Store) -> Result<(), ApiError> {
     let authority = store.authority(&store.database.connect().await?).await?;
     if !authority.may_purge() {
         return Ok(());

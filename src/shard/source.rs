@@ -45,16 +45,16 @@ async fn snapshot(store: &Store, pull: &Pull) -> Result<Connection, ApiError> {
 }
 
 /// The part of `range` before `next`.
-pub(super) fn covered(range: PointRange, next: Option<Point>) -> PointRange {
+pub fn covered(range: PointRange, next: Option<Point>) -> PointRange {
     next.and_then(|next| range.before(next)).unwrap_or(range)
 }
 
-pub(super) async fn chunk(store: &Store, pull: &Pull) -> Result<Chunk, ApiError> {
+pub async fn chunk(store: &Store, pull: &Pull) -> Result<Chunk, ApiError> {
     let found = rows::in_range(&snapshot(store, pull).await?, pull.range, pull.max_rows).await?;
     Ok(Chunk { rows: found.valid_rows()?, next: found.next(pull.range) })
 }
 
-pub(super) async fn summary(store: &Store, pull: &Pull) -> Result<Summary, ApiError> {
+pub async fn summary(store: &Store, pull: &Pull) -> Result<Summary, ApiError> {
     let snapshot = snapshot(store, pull).await?;
     let found = rows::in_range(&snapshot, pull.range, pull.max_rows).await?;
     let next = found.next(pull.range);
@@ -68,7 +68,7 @@ fn copy_id(pull: &Pull) -> CopyId {
     CopyId::new(pull.range, pull.copy.unwrap_or_default())
 }
 
-pub(super) async fn round(store: &Store, pull: &Pull) -> Result<Round, ApiError> {
+pub async fn round(store: &Store, pull: &Pull) -> Result<Round, ApiError> {
     let snapshot = snapshot(store, pull).await?;
     Ok(Round {
         token: tokens::of_source(&snapshot, copy_id(pull)).await?,
@@ -95,7 +95,7 @@ async fn first_changes(snapshot: &Connection, pull: &Pull) -> Result<Changes, Ap
 
 /// Forgets changes that the target has committed, unless another round's were forgotten since it
 /// pulled them. Says which, to a target that offers a token.
-pub(super) async fn forget(store: &Store, taken: &Taken) -> Result<Option<bool>, ApiError> {
+pub async fn forget(store: &Store, taken: &Taken) -> Result<Option<bool>, ApiError> {
     let transaction = store.database.begin().await?;
     check(store, &transaction, &taken.pull).await?;
     if let Some(swap) = taken.swap
@@ -107,7 +107,7 @@ pub(super) async fn forget(store: &Store, taken: &Taken) -> Result<Option<bool>,
     transaction.commit().await.map(|()| taken.swap.map(|_| true))
 }
 
-pub(super) async fn audit(store: &Store, pull: &Pull) -> Result<Audited, ApiError> {
+pub async fn audit(store: &Store, pull: &Pull) -> Result<Audited, ApiError> {
     let snapshot = store.database.snapshot().await?;
     let authority = store.authority(&snapshot).await?;
     authority.check(&pull.to)?;

@@ -36,7 +36,7 @@ struct Transfer<'a> {
     transaction: Connection,
 }
 
-pub(super) async fn step(store: &Store, directory: &Directory, step: &Step) -> Result<Stepped, ApiError> {
+pub async fn step(store: &Store, directory: &Directory, step: &Step) -> Result<Stepped, ApiError> {
     let transaction = store.database.begin().await?;
     let authority = store.authority(&transaction).await?;
     authority.check(&step.to)?;

@@ -7,11 +7,11 @@ use serde::Deserialize;
 use tokio::time::{Instant, timeout};
 use utoipa::IntoParams;
 
-use super::{Reply, Shared, page_size};
+use super::common::{Reply, Shared, page_size};
 use crate::{
     control::{
-        barrier,
-        manager::TICK,
+        fleet::proxies::roll_call,
+        manager::session::TICK,
         metrics,
         store::{self, sessions},
     },
@@ -27,7 +27,7 @@ use crate::{
 #[utoipa::path(
     get, path = "/status", tag = "every process", responses((status = 200, description = "The process", body = Status))
 )]
-pub(super) async fn status(control: Shared) -> Json<Status> {
+pub async fn status(control: Shared) -> Json<Status> {
     Json(Status::of("control", &control.me.id))
 }
 
@@ -35,7 +35,7 @@ pub(super) async fn status(control: Shared) -> Json<Status> {
 #[utoipa::path(
     get, path = "/ready", tag = "every process", responses((status = 200, description = "Ready", body = Ready))
 )]
-pub(super) async fn ready(control: Shared) -> Reply<Ready> {
+pub async fn ready(control: Shared) -> Reply<Ready> {
     control.health.lock().clone().map(|()| web::ready())
 }
 
@@ -44,7 +44,7 @@ pub(super) async fn ready(control: Shared) -> Reply<Ready> {
     get, path = "/metrics", tag = "every process",
     responses((status = 200, description = "The text format", body = String, content_type = "text/plain"))
 )]
-pub(super) async fn scrape(control: Shared) -> impl IntoResponse {
+pub async fn scrape(control: Shared) -> impl IntoResponse {
     _ = timeout(Duration::from_secs(2), metrics::update(&control)).await;
     crate::transport::metrics::render("control")
 }
@@ -54,8 +54,8 @@ pub(super) async fn scrape(control: Shared) -> impl IntoResponse {
     get, path = "/v1/health", tag = "control",
     responses((status = 200, description = "All of it, trouble first", body = Health))
 )]
-pub(super) async fn health(control: Shared) -> Reply<Health> {
-    crate::control::health::health(&control).await.map(Json)
+pub async fn health(control: Shared) -> Reply<Health> {
+    crate::control::fleet::health::health(&control).await.map(Json)
 }
 
 /// Lists the live managers.
@@ -63,13 +63,13 @@ pub(super) async fn health(control: Shared) -> Reply<Health> {
     get, path = "/v1/managers", tag = "control",
     responses((status = 200, description = "The managers", body = ManagerList))
 )]
-pub(super) async fn managers(control: Shared) -> Reply<ManagerList> {
+pub async fn managers(control: Shared) -> Reply<ManagerList> {
     Ok(Json(ManagerList { managers: sessions::managers(&control.database.connect().await?).await? }))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct EventQuery {
+pub struct EventQuery {
     /// Only events after this `seq`. Without it, the oldest that are kept.
     after: Option<u64>,
     /// In place of `after`: this many of the latest.
@@ -85,7 +85,7 @@ pub(super) struct EventQuery {
     get, path = "/v1/events", tag = "control", params(EventQuery),
     responses((status = 200, description = "The events", body = EventList))
 )]
-pub(super) async fn events(control: Shared, Query(query): Query<EventQuery>) -> Reply<EventList> {
+pub async fn events(control: Shared, Query(query): Query<EventQuery>) -> Reply<EventList> {
     let (limit, mut news) = (page_size(query.limit, 1000, 10_000)?, control.news.subscribe());
     let deadline = Instant::now() + Duration::from_secs(query.wait.unwrap_or(0).min(60).into());
     let after = match (query.after, query.tail) {
@@ -106,11 +106,9 @@ pub(super) async fn events(control: Shared, Query(query): Query<EventQuery>) -> 
     get, path = "/v1/rings/{ring}/proxies", tag = "control", params(("ring" = String, Path)),
     responses((status = 200, description = "The proxies", body = ProxyList))
 )]
-pub(super) async fn proxies(control: Shared, Path(ring): Path<String>) -> Reply<ProxyList> {
+pub async fn proxies(control: Shared, Path(ring): Path<String>) -> Reply<ProxyList> {
     let (head, _) = control.ring(&ring).await?;
-    Ok(Json(ProxyList {
-        proxies: barrier::roll_call(&control, &head.id).await?.into_iter().map(|(proxy, _)| proxy).collect(),
-    }))
+    Ok(Json(ProxyList { proxies: roll_call(&control, &head.id).await?.into_iter().map(|(proxy, _)| proxy).collect() }))
 }
 
 /// Evicts a proxy. On an `http` ring this is your word that it is stopped and that its cache is gone.
@@ -119,7 +117,7 @@ pub(super) async fn proxies(control: Shared, Path(ring): Path<String>) -> Reply<
     params(("ring" = String, Path), ("id" = String, Path)),
     responses((status = 200, description = "The proxies that are left", body = ProxyList))
 )]
-pub(super) async fn evict(control: Shared, Path((ring, id)): Path<(String, String)>) -> Reply<ProxyList> {
+pub async fn evict(control: Shared, Path((ring, id)): Path<(String, String)>) -> Reply<ProxyList> {
     let (head, _) = control.ring(&ring).await?;
     let db = control.database.connect().await?;
     if !sessions::evict(&db, &head.id, &id).await? {

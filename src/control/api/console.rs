@@ -4,7 +4,7 @@ use axum::response::{IntoResponse, Response};
 use http::header;
 use serde::Serialize;
 
-use super::{Reply, Shared};
+use super::common::{Reply, Shared};
 use crate::{
     placement::{Point, State, VnodeId},
     protocol::Code,
@@ -37,23 +37,23 @@ fn serve(name: &str) -> Response {
         .into_response()
 }
 
-pub(super) async fn page() -> Response {
+pub async fn page() -> Response {
     serve("index.html")
 }
 
-pub(super) async fn asset(Path(name): Path<String>) -> Response {
+pub async fn asset(Path(name): Path<String>) -> Response {
     serve(&name)
 }
 
 #[derive(Serialize)]
-pub(super) struct Slice {
+pub struct Slice {
     vnode: VnodeId,
     pnode: String,
     state: State,
 }
 
 /// The ring in a fixed number of slices, whatever its size. A slice shows any vnode in it that is not writable.
-pub(super) async fn picture(control: Shared, Path(name): Path<String>) -> Reply<Vec<Slice>> {
+pub async fn picture(control: Shared, Path(name): Path<String>) -> Reply<Vec<Slice>> {
     let (_, ring) = control.ring(&name).await?;
     let mut shown: Vec<_> =
         (0..SLICES).map(|at| ring.locate_point(Point::even_start(2 * at + 1, 2 * SLICES)).entry).collect();

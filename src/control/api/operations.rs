@@ -3,53 +3,38 @@
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::{Asking, Reply, Shared, Started, page_size, started};
+use super::common::{Asking, Reply, Shared, Started, document, page_size, started};
 use crate::{
     control::{
-        Control,
-        requests::{self, Instruction},
-        store::{moves, operations},
+        context::Control,
+        store::operations,
+        submit::{self, instructions::Instruction},
     },
     protocol::{
-        ApiError, Code,
+        Code,
         operation::{Operation, OperationId, OperationList, OperationRequest, Retune},
     },
     transport::web::{Json, Path, Query},
 };
-
-pub(super) async fn document(
-    control: &Control,
-    id: OperationId,
-    after: Option<u32>,
-    limit: Option<u32>,
-) -> Result<Operation, ApiError> {
-    let (snapshot, limit) = (control.database.snapshot().await?, limit.unwrap_or(1000).min(100_000) as usize);
-    let mut shown = operations::get(&snapshot, id).await?.shown;
-    shown.moves = moves::page(&snapshot, id, after, limit as i64 + 1).await?;
-    let has_more = shown.moves.len() > limit;
-    shown.moves.truncate(limit);
-    shown.next_moves_after = shown.moves.last().filter(|_| has_more).map(|last| last.vnode);
-    Ok(shown)
-}
 
 /// Starts an operation. 409 if a vnode's state forbids it.
 #[utoipa::path(
     post, path = "/v1/rings/{ring}/operations", tag = "control", params(("ring" = String, Path), Asking),
     request_body = OperationRequest, responses((status = 202, description = "The operation", body = Operation))
 )]
-pub(super) async fn start_operation(
+pub async fn start_operation(
     control: Shared,
     Path(name): Path<String>,
     Query(asking): Query<Asking>,
     Json(request): Json<OperationRequest>,
 ) -> Started {
     let (author, tuning) = asking.split()?;
-    started(&control, requests::start(&control, &name, request, tuning, &author).await?).await
+    started(&control, submit::operations::start(&control, &name, request, tuning, &author).await?).await
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Filter {
+pub struct Filter {
     ring: Option<String>,
     /// Only operations with a lower id.
     before: Option<i64>,
@@ -62,7 +47,7 @@ pub(super) struct Filter {
     get, path = "/v1/operations", tag = "control", params(Filter),
     responses((status = 200, description = "The operations", body = OperationList))
 )]
-pub(super) async fn list_operations(control: Shared, Query(filter): Query<Filter>) -> Reply<OperationList> {
+pub async fn list_operations(control: Shared, Query(filter): Query<Filter>) -> Reply<OperationList> {
     let limit = page_size(filter.limit, 1000, 10_000)?;
     let records = operations::list(
         &control.database.connect().await?,
@@ -76,7 +61,7 @@ pub(super) async fn list_operations(control: Shared, Query(filter): Query<Filter
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct MovesPage {
+pub struct MovesPage {
     /// Only moves of vnodes with a higher id.
     moves_after: Option<u32>,
     /// At most 100,000. The default is 1,000.
@@ -88,7 +73,7 @@ pub(super) struct MovesPage {
     get, path = "/v1/operations/{id}", tag = "control", params(("id" = i64, Path), MovesPage),
     responses((status = 200, description = "The operation", body = Operation))
 )]
-pub(super) async fn show_operation(
+pub async fn show_operation(
     control: Shared,
     Path(id): Path<OperationId>,
     Query(page): Query<MovesPage>,
@@ -97,7 +82,7 @@ pub(super) async fn show_operation(
 }
 
 async fn instruct(control: &Control, id: OperationId, instruction: Instruction) -> Reply<Operation> {
-    requests::instruct(control, id, instruction).await?;
+    submit::instructions::instruct(control, id, instruction).await?;
     control.news.send_replace(());
     document(control, id, None, None).await.map(Json).map_err(|error| {
         Code::OutcomeUnknown.because(format!("the order was taken, but the operation cannot be read just now: {error}"))
@@ -109,7 +94,7 @@ async fn instruct(control: &Control, id: OperationId, instruction: Instruction) 
     patch, path = "/v1/operations/{id}", tag = "control", params(("id" = i64, Path)), request_body = Retune,
     responses((status = 200, description = "The operation", body = Operation))
 )]
-pub(super) async fn tune(control: Shared, Path(id): Path<OperationId>, Json(change): Json<Retune>) -> Reply<Operation> {
+pub async fn tune(control: Shared, Path(id): Path<OperationId>, Json(change): Json<Retune>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Tune(change)).await
 }
 
@@ -118,7 +103,7 @@ pub(super) async fn tune(control: Shared, Path(id): Path<OperationId>, Json(chan
     post, path = "/v1/operations/{id}/pause", tag = "control", params(("id" = i64, Path)),
     responses((status = 200, description = "The operation", body = Operation))
 )]
-pub(super) async fn pause(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
+pub async fn pause(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Pause).await
 }
 
@@ -127,7 +112,7 @@ pub(super) async fn pause(control: Shared, Path(id): Path<OperationId>) -> Reply
     post, path = "/v1/operations/{id}/resume", tag = "control", params(("id" = i64, Path)),
     responses((status = 200, description = "The operation", body = Operation))
 )]
-pub(super) async fn resume(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
+pub async fn resume(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Resume).await
 }
 
@@ -136,6 +121,6 @@ pub(super) async fn resume(control: Shared, Path(id): Path<OperationId>) -> Repl
     post, path = "/v1/operations/{id}/cancel", tag = "control", params(("id" = i64, Path)),
     responses((status = 200, description = "The operation", body = Operation))
 )]
-pub(super) async fn cancel(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
+pub async fn cancel(control: Shared, Path(id): Path<OperationId>) -> Reply<Operation> {
     instruct(&control, id, Instruction::Cancel).await
 }

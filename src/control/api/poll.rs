@@ -7,10 +7,10 @@ use axum::response::{IntoResponse, Response};
 use http::{HeaderMap, StatusCode};
 use tokio::task::block_in_place;
 
-use super::Shared;
+use super::common::Shared;
 use crate::{
     control::{
-        Control,
+        context::Control,
         store::{rings, sessions},
     },
     placement::{Backend, Ring},
@@ -35,7 +35,7 @@ const LONGEST_WAIT_MS: u32 = 5000;
         (status = 204, description = "Nothing has changed")
     )
 )]
-pub(super) async fn poll(
+pub async fn poll(
     control: Shared,
     Path(name): Path<String>,
     headers: HeaderMap,

@@ -3,9 +3,9 @@
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::{Reply, Shared, page_size};
+use super::common::{Reply, Shared, page_size};
 use crate::{
-    control::replaced,
+    control::fleet::replaced,
     protocol::{
         ring::{Acknowledge, Acknowledged, ReplacedPage},
         topology::Span,
@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Page {
+pub struct Page {
     /// The last page's `next_marker`. Start each pass without one: an entry may commit behind it.
     marker: Option<String>,
     /// At most 1,000, which is the default.
@@ -31,11 +31,7 @@ pub(super) struct Page {
     get, path = "/v1/rings/{ring}/replaced", tag = "control", params(("ring" = String, Path), Page),
     responses((status = 200, description = "One page", body = ReplacedPage))
 )]
-pub(super) async fn list_replaced(
-    control: Shared,
-    Path(name): Path<String>,
-    Query(page): Query<Page>,
-) -> Reply<ReplacedPage> {
+pub async fn list_replaced(control: Shared, Path(name): Path<String>, Query(page): Query<Page>) -> Reply<ReplacedPage> {
     let ((head, ring), limit) = (control.ring(&name).await?, page_size(page.limit, 1000, 1000)? as usize);
     head.check_control()?;
     replaced::page(&control, &ring, page.marker.as_deref(), limit, page.min_age.map(|age| age.0)).await.map(Json)
@@ -46,7 +42,7 @@ pub(super) async fn list_replaced(
     post, path = "/v1/rings/{ring}/replaced/ack", tag = "control", params(("ring" = String, Path)),
     request_body = Acknowledge, responses((status = 200, description = "How many were removed", body = Acknowledged))
 )]
-pub(super) async fn acknowledge(
+pub async fn acknowledge(
     control: Shared,
     Path(name): Path<String>,
     Json(Acknowledge { ids }): Json<Acknowledge>,

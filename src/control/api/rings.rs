@@ -9,9 +9,9 @@ use serde::Deserialize;
 use tokio::task::block_in_place;
 use utoipa::IntoParams;
 
-use super::{Reply, Shared, page_size};
+use super::common::{Reply, Shared, page_size};
 use crate::{
-    control::{Control, sizes::SortBy, store::rings},
+    control::{context::Control, fleet::sizes::SortBy, store::rings},
     placement::{Key, Point, Ring, RingVersion, fash},
     protocol::{
         ApiError, Code,
@@ -25,7 +25,7 @@ use crate::{
 #[utoipa::path(
     get, path = "/v1/rings", tag = "control", responses((status = 200, description = "The rings", body = RingList))
 )]
-pub(super) async fn list_rings(control: Shared) -> Reply<RingList> {
+pub async fn list_rings(control: Shared) -> Reply<RingList> {
     let (db, mut list) = (control.database.connect().await?, RingList { rings: vec![] });
     for head in rings::heads(&db).await? {
         list.rings.push(RingSummary::from(&*control.rings.get(&db, &head).await?));
@@ -43,7 +43,7 @@ async fn at_version(control: &Control, name: &str, version: Option<u64>) -> Resu
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Which {
+pub struct Which {
     /// An earlier version. 410 if it is no longer kept.
     version: Option<u64>,
 }
@@ -56,7 +56,7 @@ pub(super) struct Which {
         (status = 304, description = "If-None-Match lists its version")
     )
 )]
-pub(super) async fn show_ring(
+pub async fn show_ring(
     control: Shared,
     Path(name): Path<String>,
     Query(which): Query<Which>,
@@ -74,7 +74,7 @@ pub(super) async fn show_ring(
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Wanted {
+pub struct Wanted {
     account: Option<String>,
     bucket: Option<String>,
     /// Leave it out for the bucket's own document.
@@ -88,7 +88,7 @@ pub(super) struct Wanted {
     get, path = "/v1/rings/{ring}/lookup", tag = "control", params(("ring" = String, Path), Wanted),
     responses((status = 200, description = "Its place", body = Lookup))
 )]
-pub(super) async fn lookup(control: Shared, Path(name): Path<String>, Query(wanted): Query<Wanted>) -> Reply<Lookup> {
+pub async fn lookup(control: Shared, Path(name): Path<String>, Query(wanted): Query<Wanted>) -> Reply<Lookup> {
     let (_, ring) = control.ring(&name).await?;
     match wanted {
         Wanted { key: Some(key), account: None, bucket: None, name: None } => Ok(Json(ring.locate_raw(key).into())),
@@ -101,7 +101,7 @@ pub(super) async fn lookup(control: Shared, Path(name): Path<String>, Query(want
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct HistoryQuery {
+pub struct HistoryQuery {
     /// Only versions below this.
     before: Option<u64>,
     /// At most 10,000. The default is 100.
@@ -113,11 +113,7 @@ pub(super) struct HistoryQuery {
     get, path = "/v1/rings/{ring}/history", tag = "control", params(("ring" = String, Path), HistoryQuery),
     responses((status = 200, description = "The versions", body = History))
 )]
-pub(super) async fn history(
-    control: Shared,
-    Path(name): Path<String>,
-    Query(query): Query<HistoryQuery>,
-) -> Reply<History> {
+pub async fn history(control: Shared, Path(name): Path<String>, Query(query): Query<HistoryQuery>) -> Reply<History> {
     let ((head, _), limit) = (control.ring(&name).await?, page_size(query.limit, 100, 10_000)?);
     Ok(Json(History {
         versions: rings::history(
@@ -132,7 +128,7 @@ pub(super) async fn history(
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Between {
+pub struct Between {
     from: u64,
     /// The default is the latest.
     to: Option<u64>,
@@ -168,7 +164,7 @@ fn compare(old: &Ring, new: &Ring) -> Diff {
     get, path = "/v1/rings/{ring}/diff", tag = "control", params(("ring" = String, Path), Between),
     responses((status = 200, description = "The differences", body = Diff))
 )]
-pub(super) async fn diff(control: Shared, Path(name): Path<String>, Query(between): Query<Between>) -> Reply<Diff> {
+pub async fn diff(control: Shared, Path(name): Path<String>, Query(between): Query<Between>) -> Reply<Diff> {
     let (old, new) =
         (at_version(&control, &name, Some(between.from)).await?, at_version(&control, &name, between.to).await?);
     Ok(Json(block_in_place(|| compare(&old, &new))))
@@ -176,7 +172,7 @@ pub(super) async fn diff(control: Shared, Path(name): Path<String>, Query(betwee
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct SizeQuery {
+pub struct SizeQuery {
     /// Any but `point` puts the largest first.
     #[param(inline)]
     sort: Option<SortBy>,
@@ -189,11 +185,16 @@ pub(super) struct SizeQuery {
     get, path = "/v1/rings/{ring}/sizes", tag = "control", params(("ring" = String, Path), SizeQuery),
     responses((status = 200, description = "The estimates", body = Sizes))
 )]
-pub(super) async fn sizes(control: Shared, Path(name): Path<String>, Query(query): Query<SizeQuery>) -> Reply<Sizes> {
+pub async fn sizes(control: Shared, Path(name): Path<String>, Query(query): Query<SizeQuery>) -> Reply<Sizes> {
     let (_, ring) = control.ring(&name).await?;
-    crate::control::sizes::sizes(&control, &ring, query.sort.unwrap_or_default(), query.limit.unwrap_or(1024) as usize)
-        .await
-        .map(Json)
+    crate::control::fleet::sizes::sizes(
+        &control,
+        &ring,
+        query.sort.unwrap_or_default(),
+        query.limit.unwrap_or(1024) as usize,
+    )
+    .await
+    .map(Json)
 }
 
 /// Gives the ring as fash would save it.
@@ -201,7 +202,7 @@ pub(super) async fn sizes(control: Shared, Path(name): Path<String>, Query(query
     get, path = "/v1/rings/{ring}/fash", tag = "control", params(("ring" = String, Path)),
     responses((status = 200, description = "A fash ring", body = Object))
 )]
-pub(super) async fn export_fash(control: Shared, Path(name): Path<String>) -> Reply<serde_json::Value> {
+pub async fn export_fash(control: Shared, Path(name): Path<String>) -> Reply<serde_json::Value> {
     let (_, ring) = control.ring(&name).await?;
     let row = rings::find(&control.database.connect().await?, &name).await?.ok_or_else(|| rings::not_found(&name))?;
     block_in_place(|| fash::export(&ring, &row.aliases))

@@ -5,12 +5,15 @@ use http::{HeaderMap, header};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::{Asking, Reply, Shared, Started, started};
+use super::common::{Asking, Reply, Shared, Started, started};
 use crate::{
     control::{
-        intent::{self, Precondition, Present, Submission},
-        recovery,
         store::rings,
+        submit::{
+            self,
+            apply::Submission,
+            current::{Precondition, Present},
+        },
     },
     placement::RingVersion,
     protocol::{
@@ -36,7 +39,7 @@ fn read(Raw(body): Raw) -> Result<Topology, ApiError> {
     get, path = "/v1/rings/{ring}/topology", tag = "control", params(("ring" = String, Path)),
     responses((status = 200, description = "The topology", body = Topology))
 )]
-pub(super) async fn get_topology(control: Shared, Path(name): Path<String>) -> Result<impl IntoResponse, ApiError> {
+pub async fn get_topology(control: Shared, Path(name): Path<String>) -> Result<impl IntoResponse, ApiError> {
     let present = Present::read(&control, &name).await?.ok_or_else(|| rings::not_found(&name))?;
     Ok(([(header::ETAG, quoted(&present.ring.version().to_string()))], Json(present.intent)))
 }
@@ -58,7 +61,7 @@ pub(super) async fn get_topology(control: Shared, Path(name): Path<String>) -> R
         (status = 200, description = "Nothing to do", body = Unchanged)
     )
 )]
-pub(super) async fn put_topology(
+pub async fn put_topology(
     control: Shared,
     Path(name): Path<String>,
     Query(asking): Query<Asking>,
@@ -77,7 +80,9 @@ pub(super) async fn put_topology(
         .map(|value| parse(value).ok_or_else(malformed))
         .transpose()?;
     let (author, tuning) = asking.split()?;
-    match intent::apply(&control, &name, Submission { topology: read(body)?, precondition, tuning, author }).await? {
+    match submit::apply::apply(&control, &name, Submission { topology: read(body)?, precondition, tuning, author })
+        .await?
+    {
         Some(id) => Ok(started(&control, id).await.into_response()),
         None => Ok(Json(Unchanged { unchanged: true }).into_response()),
     }
@@ -88,9 +93,9 @@ pub(super) async fn put_topology(
     post, path = "/v1/rings/{ring}/plan", tag = "control", params(("ring" = String, Path)), request_body = Topology,
     responses((status = 200, description = "The plan", body = Plan))
 )]
-pub(super) async fn plan(control: Shared, Path(name): Path<String>, headers: HeaderMap, body: Raw) -> Reply<Plan> {
+pub async fn plan(control: Shared, Path(name): Path<String>, headers: HeaderMap, body: Raw) -> Reply<Plan> {
     let may_probe = guard::authorize(&control.directory.credentials, &headers, Access::Full).is_ok();
-    intent::plan(&control, &name, read(body)?, may_probe).await.map(Json)
+    submit::plan::plan(&control, &name, read(body)?, may_probe).await.map(Json)
 }
 
 /// Makes an `http` ring with a given owner for each vnode. `ringway ring import --fash` uses this.
@@ -98,18 +103,18 @@ pub(super) async fn plan(control: Shared, Path(name): Path<String>, headers: Hea
     post, path = "/v1/rings/{ring}/import", tag = "control", params(("ring" = String, Path), Asking),
     request_body = Layout, responses((status = 202, description = "The operation", body = Operation))
 )]
-pub(super) async fn import_layout(
+pub async fn import_layout(
     control: Shared,
     Path(name): Path<String>,
     Query(asking): Query<Asking>,
     Json(layout): Json<Layout>,
 ) -> Started {
-    started(&control, intent::import_layout(&control, &name, layout, &asking.split()?.0).await?).await
+    started(&control, submit::create::import_layout(&control, &name, layout, &asking.split()?.0).await?).await
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Address {
+pub struct Address {
     url: Urls,
 }
 
@@ -119,18 +124,18 @@ pub(super) struct Address {
     params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = Address,
     responses((status = 200, description = "The ring", body = RingSummary))
 )]
-pub(super) async fn set_url(
+pub async fn set_url(
     control: Shared,
     Path((name, pnode)): Path<(String, String)>,
     Query(asking): Query<Asking>,
     Json(address): Json<Address>,
 ) -> Reply<RingSummary> {
-    Ok(Json((&*intent::set_urls(&control, &name, &pnode, address.url, &asking.split()?.0).await?).into()))
+    Ok(Json((&*submit::urls::set_urls(&control, &name, &pnode, address.url, &asking.split()?.0).await?).into()))
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub(super) struct Rebuilding {
+pub struct Rebuilding {
     /// Goes on although a pnode was restored or lost too.
     accept_data_loss: Option<bool>,
     reason: Option<String>,
@@ -142,7 +147,7 @@ pub(super) struct Rebuilding {
     post, path = "/v1/rings/{ring}/recover", tag = "control", params(("ring" = String, Path), Rebuilding),
     request_body = Topology, responses((status = 202, description = "The operation", body = Operation))
 )]
-pub(super) async fn recover_ring(
+pub async fn recover_ring(
     control: Shared,
     Path(name): Path<String>,
     Query(query): Query<Rebuilding>,
@@ -151,7 +156,14 @@ pub(super) async fn recover_ring(
     let (author, _) = Asking { reason: query.reason, requested_by: query.requested_by, ..Asking::default() }.split()?;
     started(
         &control,
-        recovery::recover_ring(&control, &name, read(body)?, query.accept_data_loss == Some(true), &author).await?,
+        submit::recovery::ring::recover_ring(
+            &control,
+            &name,
+            read(body)?,
+            query.accept_data_loss == Some(true),
+            &author,
+        )
+        .await?,
     )
     .await
 }
@@ -162,13 +174,14 @@ pub(super) async fn recover_ring(
     params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = RecoverPnode,
     responses((status = 200, description = "The report, with the operation if one was started", body = Recovery))
 )]
-pub(super) async fn recover_pnode(
+pub async fn recover_pnode(
     control: Shared,
     Path((name, pnode)): Path<(String, String)>,
     Query(asking): Query<Asking>,
     Json(request): Json<RecoverPnode>,
 ) -> Reply<Recovery> {
-    let (mut report, id) = recovery::recover_pnode(&control, &name, &pnode, request, &asking.split()?.0).await?;
+    let (mut report, id) =
+        submit::recovery::pnode::recover_pnode(&control, &name, &pnode, request, &asking.split()?.0).await?;
     if let Some(id) = id {
         report.operation = Some(started(&control, id).await?.1.0);
     }

@@ -6,21 +6,19 @@ use std::io;
 use tokio::task::block_in_place;
 
 use super::{
-    archive::{Archive, Manifest},
-    check_transition,
+    job::Job,
     ranges::{enforce_mode, record_mode},
-    widened,
 };
 use crate::{
     client::bulk::{self, CHUNK_BYTES},
-    control::{
-        Control,
-        job::Job,
-        work::{Fault, Memo, Order, Stage, Stop},
+    control::rules::{
+        fault::{Fault, Stop},
+        manifest::Manifest,
+        operation::{Memo, Order, Stage},
+        transitions::{check_transition, widened},
     },
     placement::{Mode, Point, PointRange, Ring, RingVersion, transitions::Condition},
     protocol::{
-        ApiError, Code,
         batch::{Outcome, Write},
         line,
         operation::HoldCode,
@@ -28,17 +26,6 @@ use crate::{
 };
 
 const PART_BYTES: usize = 16 << 20;
-
-impl Control {
-    pub(in crate::control) fn archive(&self, name: &str) -> Result<Archive, ApiError> {
-        crate::protocol::check_name("export", name).map_err(|problem| Code::InvalidOperation.because(problem))?;
-        let unset = || {
-            Code::InvalidOperation
-                .because("control has no place for exports; start every manager with --export-dir DIR")
-        };
-        Ok(Archive(self.settings.export_dir.as_ref().ok_or_else(unset)?.join(name)))
-    }
-}
 
 /// What is left of the ranges from `cursor` on.
 fn rest(ranges: &[PointRange], cursor: Option<Point>) -> Option<PointRange> {
@@ -53,7 +40,7 @@ fn disk_fault(error: io::Error) -> Fault {
     )
 }
 
-pub(super) async fn export(job: &Job, name: &str, ranges: &[PointRange]) -> Result<String, Stop> {
+pub async fn export(job: &Job, name: &str, ranges: &[PointRange]) -> Result<String, Stop> {
     let archive = job.control.archive(name)?;
     if job.order == Some(Order::Cancel) {
         archive.discard(&job.memo().parts);
@@ -98,7 +85,7 @@ pub(super) async fn export(job: &Job, name: &str, ranges: &[PointRange]) -> Resu
 }
 
 /// Writes rows that apply only while their fences are at `version`, at the operation's pace.
-pub(super) async fn fill(job: &Job, ring: &Ring, version: RingVersion, mut rows: &[Write]) -> Result<(), Fault> {
+pub async fn fill(job: &Job, ring: &Ring, version: RingVersion, mut rows: &[Write]) -> Result<(), Fault> {
     while !rows.is_empty() {
         let sizes = rows
             .iter()
@@ -121,7 +108,7 @@ pub(super) async fn fill(job: &Job, ring: &Ring, version: RingVersion, mut rows:
     Ok(())
 }
 
-pub(super) async fn import(job: &Job, name: &str) -> Result<String, Stop> {
+pub async fn import(job: &Job, name: &str) -> Result<String, Stop> {
     let archive = job.control.archive(name)?;
     let bad = |problem| Fault::grave(HoldCode::BadExport, format!("export {name}: {problem}"));
     if job.memo().stage == Stage::Fresh {

@@ -2,17 +2,20 @@
 
 use super::{
     bulk::fill,
-    check_transition,
+    job::Job,
     ranges::{enforce_mode, record_mode},
     topology::enrol,
 };
 use crate::{
     client::bulk,
     control::{
-        claims::Wants,
-        job::Job,
+        rules::{
+            claims::Wants,
+            fault::{Fault, Stop},
+            operation::{Memo, Stage},
+            transitions::check_transition,
+        },
         store::sessions,
-        work::{Fault, Memo, Stage, Stop},
     },
     placement::{Mode, Point, PointRange, RingVersion, transitions::Condition},
     protocol::{
@@ -26,7 +29,7 @@ use crate::{
 const ALL: &[PointRange] = &[PointRange::ALL];
 
 /// The job belongs to the new ring, which stays disabled until it holds everything.
-pub(super) async fn clone(job: &Job, source: &str, source_id: &str) -> Result<String, Stop> {
+pub async fn clone(job: &Job, source: &str, source_id: &str) -> Result<String, Stop> {
     let source_ring = async || match job.control.ring(source).await {
         Ok((_, ring)) if ring.id() == source_id => Ok(ring),
         Err(error) if error.code != crate::protocol::Code::RingNotFound => Err(Fault::from(error)),
@@ -65,7 +68,7 @@ pub(super) async fn clone(job: &Job, source: &str, source_id: &str) -> Result<St
 }
 
 /// The ring's own rows go when the operation is recorded as done.
-pub(super) async fn delete(job: &Job) -> Result<String, Stop> {
+pub async fn delete(job: &Job) -> Result<String, Stop> {
     if job.memo().stage == Stage::Fresh {
         job.heed()?;
         job.claim(ALL).await?;

@@ -1,13 +1,12 @@
 //! Split, merge and change of state. None touches an object's row, unless a merge must first gather
 //! its vnodes on one pnode.
 
-use super::{check_mergeable, check_transition, to_owners, widened};
+use super::{barrier, job::Job, moves};
 use crate::{
-    control::{
-        barrier,
-        job::Job,
-        moves,
-        work::{Fault, Memo, Stage, Stop},
+    control::rules::{
+        fault::{Fault, Stop},
+        operation::{Memo, Stage},
+        transitions::{check_mergeable, check_transition, to_owners, widened},
     },
     placement::{Backend, Edit, Entry, Mode, Point, PointRange, Ring, VnodeId, reshape, transitions::Condition},
     protocol::{fence::Command, operation::HoldCode},
@@ -22,7 +21,7 @@ fn closing(ring: &Ring) -> Memo {
     Memo { stage: Stage::Closing, version: ring.version().next(), ..Memo::default() }
 }
 
-pub(super) async fn split(job: &Job, vnode: VnodeId, at: Point, halve: bool) -> Result<String, Stop> {
+pub async fn split(job: &Job, vnode: VnodeId, at: Point, halve: bool) -> Result<String, Stop> {
     if job.memo().stage == Stage::Fresh {
         job.heed()?;
         let cut = |ring: &Ring| {
@@ -43,7 +42,7 @@ pub(super) async fn split(job: &Job, vnode: VnodeId, at: Point, halve: bool) -> 
     announce(job, job.meter.detail()).await
 }
 
-pub(super) async fn merge(job: &Job, range: PointRange) -> Result<String, Stop> {
+pub async fn merge(job: &Job, range: PointRange) -> Result<String, Stop> {
     if job.memo().stage == Stage::Fresh {
         job.heed()?;
         let ring = job.claim_for(|ring| widened(ring, &[range])).await?;
@@ -66,7 +65,7 @@ pub(super) async fn merge(job: &Job, range: PointRange) -> Result<String, Stop> 
 }
 
 /// Records a version that gives the ranges a mode, and the stage that is to enforce it.
-pub(super) async fn record_mode(
+pub async fn record_mode(
     job: &Job,
     ranges: &[PointRange],
     mode: Mode,
@@ -82,14 +81,14 @@ pub(super) async fn record_mode(
 }
 
 /// Brings the fences to the recorded version.
-pub(super) async fn enforce_mode(job: &Job, ranges: &[PointRange]) -> Result<(), Stop> {
+pub async fn enforce_mode(job: &Job, ranges: &[PointRange]) -> Result<(), Stop> {
     if job.backend == Backend::Store {
         job.shards().await?.fence(job.memo().version, to_owners(&*job.ring().await?, ranges, Command::SetMode)).await?;
     }
     Ok(())
 }
 
-pub(super) async fn set_state(job: &Job, ranges: &[PointRange], mode: Mode) -> Result<String, Stop> {
+pub async fn set_state(job: &Job, ranges: &[PointRange], mode: Mode) -> Result<String, Stop> {
     let count = |ring: &Ring| ranges.iter().map(|range| ring.vnodes_in(*range).count()).sum::<usize>();
     let summary = |ring: &Ring| format!("made {} of {} vnodes {mode}", count(ring), ring.vnode_count());
     if job.memo().stage == Stage::Fresh {

@@ -3,14 +3,18 @@
 
 use std::collections::BTreeMap;
 
-use super::to_owners;
+use super::{barrier, job::Job};
 use crate::{
     control::{
-        barrier,
-        job::Job,
-        recovery,
-        shards::{INSPECT_TIMEOUT, Shards},
-        work::{Fault, Memo, Stage, Stop},
+        fleet::{
+            abandoned,
+            shards::{INSPECT_TIMEOUT, Shards},
+        },
+        rules::{
+            fault::{Fault, Stop},
+            operation::{Memo, Stage},
+            transitions::to_owners,
+        },
     },
     placement::{Backend, Edit, PointRange, Ring, RingVersion, any_overlap, coalesce, without},
     protocol::{
@@ -20,7 +24,7 @@ use crate::{
     },
 };
 
-pub(super) async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result<String, Stop> {
+pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result<String, Stop> {
     let (shards, topology) = (job.shards().await?, job.ring_row().await?.topology);
     if job.backend == Backend::Store {
         if job.memo().stage == Stage::Fresh {
@@ -32,7 +36,7 @@ pub(super) async fn run(job: &Job, version: RingVersion, accepted: &[String]) ->
                     Change::Join { ring: ring(), keep_replaced }
                 }
             };
-            recovery::quarantine_abandoned(&job.control, &job.ring_id).await?;
+            abandoned::quarantine_abandoned(&job.control, &job.ring_id).await?;
             shards.direct_all(version, shards.to_each(enrol)).await?;
             // Rows that are kept at all are purged by the patrol, once their owner's standbys have them.
             close(&shards, &*job.ring().await?, version, topology.purge_after_seconds().max(1)).await?;

@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::{to_owners, widened};
+use super::{barrier, job::Job, moves};
 use crate::{
     control::{
-        barrier,
-        job::Job,
-        moves, pulse,
-        shards::INSPECT_TIMEOUT,
+        fleet::{pulse, shards::INSPECT_TIMEOUT},
+        rules::{
+            fault::{Fault, Stop},
+            operation::{Memo, Stage},
+            transitions::{to_owners, widened},
+        },
         store::{claims, members},
-        work::{Fault, Memo, Stage, Stop},
     },
     placement::{Backend, Edit, PointRange, Ring, RingVersion, coalesce, planner, reshape, without},
     protocol::{
@@ -22,7 +23,7 @@ use crate::{
     },
 };
 
-pub(super) async fn run(job: &Job, version: RingVersion, resize: Option<u32>) -> Result<String, Stop> {
+pub async fn run(job: &Job, version: RingVersion, resize: Option<u32>) -> Result<String, Stop> {
     if job.memo().stage == Stage::Fresh {
         // A new ring is always set up: without its fences it could never be used or changed.
         if version != RingVersion::FIRST {
@@ -53,7 +54,7 @@ async fn release(job: &Job, memo: Memo) -> Result<(), Stop> {
     job.commit(transaction, memo).await
 }
 
-pub(super) async fn enrol(job: &Job, version: RingVersion) -> Result<(), Stop> {
+pub async fn enrol(job: &Job, version: RingVersion) -> Result<(), Stop> {
     job.meter.say("enrolling the pnodes");
     let (shards, keep_replaced) = (job.shards().await?, job.ring_row().await?.topology.keep_replaced);
     shards.direct_all(version, shards.to_each(|_| Change::Join { ring: job.ring_name.clone(), keep_replaced })).await?;

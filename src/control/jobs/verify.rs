@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
+use super::{barrier, job::Job};
 use crate::{
     control::{
-        barrier,
-        job::Job,
-        survey::survey,
-        work::{Fault, Stop},
+        fleet::survey::survey,
+        rules::fault::{Fault, Stop},
     },
     placement::{Point, PointRange, Ring},
     protocol::{
@@ -26,7 +25,7 @@ fn owns_nothing(ring: &Ring, pnode: &str) -> bool {
     ring.entries().all(|entry| ring.owner(entry).name != pnode)
 }
 
-pub(super) async fn run(job: &Job) -> Result<String, Stop> {
+pub async fn run(job: &Job) -> Result<String, Stop> {
     job.heed()?;
     let mut faults = vec![];
     for fault in survey(&job.control, &job.ring_name, true).await?.unwell.into_values() {

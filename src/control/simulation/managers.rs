@@ -9,15 +9,14 @@ use super::{
     world::{Message, Violation, World},
 };
 use crate::{
-    control::{
+    control::rules::{
         assignment::spread,
         claims::{Claim, Wants, blocker},
-        jobs::widened,
-        moves::{
-            Wave,
-            step::{Action, Mover, Seen, Task, step},
-        },
-        work::{Fault, Order},
+        fault::Fault,
+        operation::Order,
+        step::{Action, Mover, Seen, Task, step},
+        transitions::widened,
+        wave::Wave,
     },
     placement::{Edit, PointRange, VnodeId, planner::Move, reshape},
     protocol::{

@@ -4,12 +4,12 @@ use tokio_postgres::types::Json;
 
 use super::{Stored, json};
 use crate::{
-    control::claims::{Claim, Wants},
+    control::rules::claims::{Claim, Wants},
     postgres::{Connection, locks},
     protocol::operation::OperationId,
 };
 
-pub(in crate::control) async fn all(db: &Connection) -> Stored<Vec<Claim>> {
+pub async fn all(db: &Connection) -> Stored<Vec<Claim>> {
     let claim = |row: &tokio_postgres::Row| {
         Ok(Claim {
             operation: OperationId(row.get("operation")),
@@ -21,25 +21,20 @@ pub(in crate::control) async fn all(db: &Connection) -> Stored<Vec<Claim>> {
 }
 
 /// Lets one transaction at a time decide on claims.
-pub(in crate::control) async fn lock(transaction: &Connection) -> Stored<Vec<Claim>> {
+pub async fn lock(transaction: &Connection) -> Stored<Vec<Claim>> {
     transaction.execute("SELECT pg_advisory_xact_lock($1)", &[&locks::CLAIMS]).await?;
     all(transaction).await
 }
 
 /// An operation that already has a claim keeps its place in the queue.
-pub(in crate::control) async fn put(
-    transaction: &Connection,
-    operation: OperationId,
-    wants: &Wants,
-    granted: bool,
-) -> Stored<()> {
+pub async fn put(transaction: &Connection, operation: OperationId, wants: &Wants, granted: bool) -> Stored<()> {
     let sql = "INSERT INTO claims (operation, wants, granted) VALUES ($1, $2, $3) ON CONFLICT (operation) DO UPDATE \
                SET wants = $2, granted = $3";
     transaction.execute(sql, &[&operation.0, &Json(wants), &granted]).await?;
     Ok(())
 }
 
-pub(in crate::control) async fn release(transaction: &Connection, operation: OperationId) -> Stored<()> {
+pub async fn release(transaction: &Connection, operation: OperationId) -> Stored<()> {
     transaction
         .execute(
             "WITH gone AS (DELETE FROM claims WHERE operation = $1 RETURNING 1) SELECT pg_notify('ringway', '') FROM \

@@ -5,17 +5,17 @@ use serde_json::json;
 use tokio_postgres::Row;
 
 use super::{Stored, events, json};
-use crate::{control::pulse::watch::Difference, postgres::Connection, protocol::pulse::Lineage};
+use crate::{control::rules::watch::Difference, postgres::Connection, protocol::pulse::Lineage};
 
 /// A manager that the database listed when a doubt began.
 #[derive(Deserialize)]
-pub(in crate::control) struct Listed {
+pub struct Listed {
     pub url: String,
     pub incarnation: String,
     pub protocol: u32,
 }
 
-pub(in crate::control) struct Doubt {
+pub struct Doubt {
     pub id: String,
     pub ring: String,
     pub ring_id: String,
@@ -34,13 +34,13 @@ pub(in crate::control) struct Doubt {
     pub is_stopped: bool,
 }
 
-pub(in crate::control) async fn begin(db: &Connection, ring_id: &str, why: &str) -> Stored<()> {
+pub async fn begin(db: &Connection, ring_id: &str, why: &str) -> Stored<()> {
     db.execute("SELECT begin_doubt($1, $2)", &[&ring_id, &why]).await?;
     Ok(())
 }
 
 /// A manager does this before each beat, while a copy still lists the managers of the original.
-pub(in crate::control) async fn begin_where_lineage_changed(db: &Connection) -> Stored<()> {
+pub async fn begin_where_lineage_changed(db: &Connection) -> Stored<()> {
     let sql = "SELECT begin_doubt(id, CASE WHEN lineage IS NULL THEN 'no manager of this release has acted on it yet'
                    ELSE 'its database has been promoted, restored or copied' END)
                FROM rings LEFT JOIN ring_lineages ON ring_id = id
@@ -49,7 +49,7 @@ pub(in crate::control) async fn begin_where_lineage_changed(db: &Connection) -> 
     Ok(())
 }
 
-pub(in crate::control) async fn all(db: &Connection) -> Stored<Vec<Doubt>> {
+pub async fn all(db: &Connection) -> Stored<Vec<Doubt>> {
     let sql = "SELECT name, ring_id, doubt, event, managers, detail, stopped, coalesce(lineage, 'null') AS recorded,
                    lineage() AS present, ARRAY(SELECT incarnation FROM managers) AS incarnations,
                    ARRAY(SELECT url FROM proxies p WHERE p.ring_id = l.ring_id ORDER BY last_poll_at DESC LIMIT 3) AS proxies,
@@ -79,13 +79,13 @@ pub(in crate::control) async fn all(db: &Connection) -> Stored<Vec<Doubt>> {
     db.query(sql, &[]).await?.iter().map(doubt).collect()
 }
 
-pub(in crate::control) async fn describe(db: &Connection, doubt: &Doubt, detail: &str) -> Stored<()> {
+pub async fn describe(db: &Connection, doubt: &Doubt, detail: &str) -> Stored<()> {
     db.execute("UPDATE ring_lineages SET detail = $2 WHERE doubt = $1 AND NOT stopped", &[&doubt.id, &detail]).await?;
     Ok(())
 }
 
 /// Also halts the ring, which stops a manager of protocol 1 too.
-pub(in crate::control) async fn stop(db: &Connection, doubt: &Doubt, why: &str) -> Stored<()> {
+pub async fn stop(db: &Connection, doubt: &Doubt, why: &str) -> Stored<()> {
     let sql = "WITH stopped AS (
                    UPDATE ring_lineages SET stopped = true, detail = $2 WHERE doubt = $1 AND NOT stopped RETURNING ring_id
                ), halted AS (UPDATE rings SET halted = $2 FROM stopped WHERE id = ring_id RETURNING name)
@@ -95,13 +95,13 @@ pub(in crate::control) async fn stop(db: &Connection, doubt: &Doubt, why: &str) 
 }
 
 /// Says whether the doubt was still open. If so, `announce_end` must follow.
-pub(in crate::control) async fn end(transaction: &Connection, doubt: &Doubt) -> Stored<bool> {
+pub async fn end(transaction: &Connection, doubt: &Doubt) -> Stored<bool> {
     let sql = "UPDATE ring_lineages SET lineage = lineage(), doubt = NULL, since = NULL, event = NULL, managers = NULL, detail = NULL
                WHERE doubt = $1 AND NOT stopped";
     Ok(transaction.execute(sql, &[&doubt.id]).await? == 1)
 }
 
-pub(in crate::control) async fn announce_end(transaction: &Connection, doubt: &Doubt) -> Stored<()> {
+pub async fn announce_end(transaction: &Connection, doubt: &Doubt) -> Stored<()> {
     events::append(
         transaction,
         "control_confirmed",
@@ -111,7 +111,7 @@ pub(in crate::control) async fn announce_end(transaction: &Connection, doubt: &D
 }
 
 /// Makes this database the ring's control, for a new ring or by a recovery.
-pub(super) async fn assume_control(transaction: &Connection, ring_id: &str) -> Stored<()> {
+pub async fn assume_control(transaction: &Connection, ring_id: &str) -> Stored<()> {
     transaction.execute("DELETE FROM ring_lineages WHERE ring_id = $1", &[&ring_id]).await?;
     transaction.execute("INSERT INTO ring_lineages VALUES ($1, lineage())", &[&ring_id]).await?;
     Ok(())

@@ -8,21 +8,21 @@ use crate::{
     protocol::{Code, cluster::Event},
 };
 
-pub(in crate::control) const CHANNEL: &str = "ringway";
+pub const CHANNEL: &str = "ringway";
 
 /// This locks the counter until the commit, so it comes last in its transaction.
-pub(in crate::control) async fn append(db: &Connection, kind: &str, details: Value) -> Stored<()> {
+pub async fn append(db: &Connection, kind: &str, details: Value) -> Stored<()> {
     db.execute("SELECT append_event($1, $2)", &[&kind, &details]).await?;
     Ok(())
 }
 
 /// The `after` that gives the last `count` events.
-pub(in crate::control) async fn before_last(db: &Connection, count: i64) -> Stored<i64> {
+pub async fn before_last(db: &Connection, count: i64) -> Stored<i64> {
     Ok(db.one("SELECT greatest(last - $1, truncated) FROM event_counter", &[&count]).await?.get(0))
 }
 
 /// With no `after`, it starts at the oldest that is kept.
-pub(in crate::control) async fn page(db: &Connection, after: Option<i64>, limit: i64) -> Stored<Vec<Event>> {
+pub async fn page(db: &Connection, after: Option<i64>, limit: i64) -> Stored<Vec<Event>> {
     let sql = "SELECT truncated, e.* FROM event_counter LEFT JOIN (SELECT * FROM events WHERE seq > $1 ORDER BY seq \
                LIMIT $2) e ON true ORDER BY seq";
     let rows = db.query(sql, &[&after.unwrap_or(0), &limit]).await?;

@@ -7,7 +7,7 @@ use tokio_postgres::{Row, types::Json};
 
 use super::{Stored, json};
 use crate::{
-    control::pulse::record::PulseRecord,
+    control::rules::pulse::PulseRecord,
     postgres::Connection,
     protocol::{
         Code,
@@ -17,7 +17,7 @@ use crate::{
 };
 
 #[derive(Clone, Default)]
-pub(in crate::control) struct Member {
+pub struct Member {
     pub expected: Expected,
     pub pulse: PulseRecord,
     revision: i64,
@@ -25,9 +25,9 @@ pub(in crate::control) struct Member {
     pub takes_commands: bool,
 }
 
-pub(in crate::control) type Members = BTreeMap<String, Member>;
+pub type Members = BTreeMap<String, Member>;
 
-pub(in crate::control) async fn of(db: &Connection, ring_id: &str) -> Stored<Members> {
+pub async fn of(db: &Connection, ring_id: &str) -> Stored<Members> {
     let sql = "SELECT pnode, database_id, serial, coalesce(revision, 0) AS revision, coalesce(record, '{}') AS pulse,
                    (SELECT coalesce(topology->'max_rewind', 'null') FROM rings WHERE id = $1) AS max_rewind,
                    (SELECT doubt_of($1) IS NULL) AS is_control
@@ -48,11 +48,7 @@ pub(in crate::control) async fn of(db: &Connection, ring_id: &str) -> Stored<Mem
 
 /// Stores each new record, unless its member's has changed since it was read or control is in doubt.
 /// Gives the databases whose records it stored.
-pub(in crate::control) async fn put_pulses(
-    db: &Connection,
-    ring_id: &str,
-    records: &[(&Member, PulseRecord)],
-) -> Stored<Vec<String>> {
+pub async fn put_pulses(db: &Connection, ring_id: &str, records: &[(&Member, PulseRecord)]) -> Stored<Vec<String>> {
     let changed = records.iter().filter(|(member, record)| member.pulse != *record);
     let (ids, revisions, records): (Vec<_>, Vec<_>, Vec<_>) =
         changed.map(|(member, record)| (&member.expected.database_id, member.revision + 1, Json(record))).multiunzip();
@@ -67,10 +63,7 @@ pub(in crate::control) async fn put_pulses(
 }
 
 /// For each of these databases that is spoken for, its ring and pnode.
-pub(in crate::control) async fn holders(
-    db: &Connection,
-    database_ids: &[&str],
-) -> Stored<BTreeMap<String, (String, String)>> {
+pub async fn holders(db: &Connection, database_ids: &[&str]) -> Stored<BTreeMap<String, (String, String)>> {
     let rows = db
         .query(
             "SELECT database_id, name, pnode FROM members JOIN rings ON id = ring_id WHERE database_id = ANY($1)",
@@ -81,11 +74,7 @@ pub(in crate::control) async fn holders(
 }
 
 /// A pnode that keeps its database keeps its serial.
-pub(in crate::control) async fn put(
-    transaction: &Connection,
-    ring_id: &str,
-    databases: &BTreeMap<String, String>,
-) -> Stored<()> {
+pub async fn put(transaction: &Connection, ring_id: &str, databases: &BTreeMap<String, String>) -> Stored<()> {
     let (pnodes, ids): (Vec<_>, Vec<_>) = databases.iter().unzip();
     transaction
         .execute(
@@ -109,12 +98,12 @@ pub(in crate::control) async fn put(
     })
 }
 
-pub(in crate::control) async fn keep_only(transaction: &Connection, ring_id: &str, pnodes: &[&str]) -> Stored<()> {
+pub async fn keep_only(transaction: &Connection, ring_id: &str, pnodes: &[&str]) -> Stored<()> {
     transaction.execute("DELETE FROM members WHERE ring_id = $1 AND pnode <> ALL($2)", &[&ring_id, &pnodes]).await?;
     Ok(())
 }
 
-pub(in crate::control) async fn confirm(db: &Connection, database_id: &str, serial: u64) -> Stored<()> {
+pub async fn confirm(db: &Connection, database_id: &str, serial: u64) -> Stored<()> {
     db.execute(
         "UPDATE members SET serial = $2 WHERE database_id = $1 AND serial < $2",
         &[&database_id, &(serial as i64)],

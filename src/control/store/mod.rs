@@ -1,15 +1,16 @@
 //! Control's SQL. A transaction locks a ring's row, then an operation's, and the event counter last.
 
-pub(super) mod abandoned;
-pub(super) mod claims;
-pub(super) mod doubts;
-pub(super) mod events;
-pub(super) mod members;
-pub(super) mod moves;
-pub(super) mod operations;
-pub(super) mod retention;
-pub(super) mod rings;
-pub(super) mod sessions;
+pub mod abandoned;
+pub mod claims;
+pub mod doubts;
+pub mod events;
+pub mod exports;
+pub mod members;
+pub mod moves;
+pub mod operations;
+pub mod retention;
+pub mod rings;
+pub mod sessions;
 
 use std::time::Duration;
 

@@ -10,12 +10,7 @@ use crate::{
 };
 
 /// Makes these the pending moves, and gives the number that are done.
-pub(in crate::control) async fn plan(
-    transaction: &Connection,
-    operation: OperationId,
-    ring: &Ring,
-    moves: &[Move],
-) -> Stored<u64> {
+pub async fn plan(transaction: &Connection, operation: OperationId, ring: &Ring, moves: &[Move]) -> Stored<u64> {
     let describe = |step: &Move| {
         (
             i64::from(step.vnode.entry.id.0),
@@ -39,7 +34,7 @@ pub(in crate::control) async fn plan(
         .get::<_, i64>(0) as u64)
 }
 
-pub(in crate::control) async fn set_phase(
+pub async fn set_phase(
     transaction: &Connection,
     operation: OperationId,
     vnodes: &[VnodeId],
@@ -56,14 +51,14 @@ pub(in crate::control) async fn set_phase(
 }
 
 /// A move that was committed counts as done, and any other as cancelled.
-pub(in crate::control) async fn close(transaction: &Connection, operation: OperationId) -> Stored<()> {
+pub async fn close(transaction: &Connection, operation: OperationId) -> Stored<()> {
     let sql = "UPDATE moves SET phase = CASE WHEN phase IN ('committed', 'writable') THEN 'done' ELSE 'cancelled' END \
                WHERE operation = $1 AND phase <> 'done'";
     transaction.execute(sql, &[&operation.0]).await?;
     Ok(())
 }
 
-pub(in crate::control) async fn page(
+pub async fn page(
     db: &Connection,
     operation: OperationId,
     after: Option<u32>,

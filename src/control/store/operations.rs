@@ -6,7 +6,7 @@ use tokio_postgres::{Row, types::Json};
 
 use super::{Stored, claims, events, json, moves, rings::Author, word};
 use crate::{
-    control::work::{Memo, Order, Work},
+    control::rules::operation::{Memo, Order, Work},
     postgres::Connection,
     protocol::{
         ApiError, Code,
@@ -24,7 +24,7 @@ macro_rules! select {
 }
 
 #[derive(Clone, Debug)]
-pub(in crate::control) struct Record {
+pub struct Record {
     pub shown: Operation,
     pub ring_id: String,
     pub work: Work,
@@ -86,17 +86,17 @@ fn not_found(id: OperationId) -> ApiError {
     Code::NotFound.because(format!("there is no operation {id}"))
 }
 
-pub(in crate::control) async fn get(db: &Connection, id: OperationId) -> Stored<Record> {
+pub async fn get(db: &Connection, id: OperationId) -> Stored<Record> {
     record(&db.first(select!("WHERE id = $1"), &[&id.0]).await?.ok_or_else(|| not_found(id))?)
 }
 
-pub(in crate::control) async fn lock(transaction: &Connection, id: OperationId) -> Stored<Record> {
+pub async fn lock(transaction: &Connection, id: OperationId) -> Stored<Record> {
     record(
         &transaction.first(select!("WHERE id = $1 FOR NO KEY UPDATE"), &[&id.0]).await?.ok_or_else(|| not_found(id))?,
     )
 }
 
-pub(in crate::control) async fn unfinished(db: &Connection, ring_id: Option<&str>) -> Stored<Vec<Record>> {
+pub async fn unfinished(db: &Connection, ring_id: Option<&str>) -> Stored<Vec<Record>> {
     db.query(select!("WHERE finished_at IS NULL AND ring_id = coalesce($1, ring_id) ORDER BY id"), &[&ring_id])
         .await?
         .iter()
@@ -105,12 +105,7 @@ pub(in crate::control) async fn unfinished(db: &Connection, ring_id: Option<&str
 }
 
 /// The latest, oldest first.
-pub(in crate::control) async fn list(
-    db: &Connection,
-    ring: Option<&str>,
-    before: i64,
-    limit: i64,
-) -> Stored<Vec<Record>> {
+pub async fn list(db: &Connection, ring: Option<&str>, before: i64, limit: i64) -> Stored<Vec<Record>> {
     db.query(
         select!("WHERE ring = coalesce($1, ring) AND id < $2 ORDER BY id DESC LIMIT $3"),
         &[&ring, &before, &limit],
@@ -122,7 +117,7 @@ pub(in crate::control) async fn list(
     .collect()
 }
 
-pub(in crate::control) struct New<'a> {
+pub struct New<'a> {
     pub ring_id: &'a str,
     pub work: Work,
     pub tuning: Tuning,
@@ -132,7 +127,7 @@ pub(in crate::control) struct New<'a> {
 }
 
 /// `announce` must follow, at the end of the transaction.
-pub(in crate::control) async fn insert(transaction: &Connection, new: New<'_>) -> Stored<OperationId> {
+pub async fn insert(transaction: &Connection, new: New<'_>) -> Stored<OperationId> {
     let sql = "INSERT INTO operations
             (ring_id, ring, grp, kind, work, tuning, progress, requested_by, reason, warnings, detail)
         SELECT id, name, grp, $2, $3, $4, $5, $6, $7, $8, 'waiting for a manager to take it'
@@ -158,7 +153,7 @@ pub(in crate::control) async fn insert(transaction: &Connection, new: New<'_>) -
 }
 
 /// Adds an event that says how the operation stands now.
-pub(in crate::control) async fn announce(transaction: &Connection, id: OperationId, kind: &str) -> Stored<()> {
+pub async fn announce(transaction: &Connection, id: OperationId, kind: &str) -> Stored<()> {
     let shown = get(transaction, id).await?.shown;
     let details = json!({
         "operation": id, "ring": shown.ring, "operation_kind": shown.kind, "state": shown.state,
@@ -168,7 +163,7 @@ pub(in crate::control) async fn announce(transaction: &Connection, id: Operation
 }
 
 /// A new epoch makes whoever runs it start again from the record.
-pub(in crate::control) async fn reorder(
+pub async fn reorder(
     transaction: &Connection,
     id: OperationId,
     state: OperationState,
@@ -183,13 +178,13 @@ pub(in crate::control) async fn reorder(
 }
 
 /// Says whether the caller still runs the operation, and keeps it so until the transaction ends.
-pub(in crate::control) async fn still_owned(transaction: &Connection, record: &Record) -> Stored<bool> {
+pub async fn still_owned(transaction: &Connection, record: &Record) -> Stored<bool> {
     let sql = "SELECT FROM operations WHERE (id, epoch, turn) = ($1, $2, $3) FOR NO KEY UPDATE";
     Ok(transaction.first(sql, &[&record.shown.id.0, &record.shown.epoch, &record.turn]).await?.is_some())
 }
 
 /// Records a step. Says whether the caller still runs the operation.
-pub(in crate::control) async fn take_turn(
+pub async fn take_turn(
     transaction: &Connection,
     record: &Record,
     memo: &Memo,
@@ -206,13 +201,7 @@ pub(in crate::control) async fn take_turn(
         == 1)
 }
 
-pub(in crate::control) async fn report(
-    db: &Connection,
-    record: &Record,
-    progress: &Progress,
-    detail: &str,
-    advanced: bool,
-) -> Stored<()> {
+pub async fn report(db: &Connection, record: &Record, progress: &Progress, detail: &str, advanced: bool) -> Stored<()> {
     let sql = "UPDATE operations SET progress = $4, detail = $5, progressed_at = CASE WHEN $6 THEN now() ELSE \
                progressed_at END WHERE (id, epoch, turn) = ($1, $2, $3)";
     db.execute(sql, &[&record.shown.id.0, &record.shown.epoch, &record.turn, &Json(progress), &detail, &advanced])
@@ -221,7 +210,7 @@ pub(in crate::control) async fn report(
 }
 
 /// Leaves the operation in a state in which nobody runs it. `announce` must follow.
-pub(in crate::control) async fn stop(
+pub async fn stop(
     transaction: &Connection,
     id: OperationId,
     state: OperationState,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Stored, rings};
 use crate::{placement::RingVersion, postgres::Database};
 
-pub(in crate::control) async fn truncate(database: &Database, retention: Duration) -> Stored<()> {
+pub async fn truncate(database: &Database, retention: Duration) -> Stored<()> {
     let db = database.connect().await?;
     let cutoff: jiff::Timestamp =
         db.one("SELECT now() - make_interval(secs => $1)", &[&retention.as_secs_f64()]).await?.get(0);

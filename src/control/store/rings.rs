@@ -15,7 +15,7 @@ use crate::{
 
 /// Which version of which ring is the latest.
 #[derive(Clone, Debug)]
-pub(in crate::control) struct Head {
+pub struct Head {
     pub name: String,
     pub id: String,
     pub version: RingVersion,
@@ -26,14 +26,14 @@ pub(in crate::control) struct Head {
 
 /// Control's database may be a copy.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(in crate::control) enum DoubtState {
+pub enum DoubtState {
     Watching,
     /// It is one, and another control is alive.
     Stopped,
 }
 
 #[derive(Clone, Debug)]
-pub(in crate::control) struct RingRow {
+pub struct RingRow {
     pub head: Head,
     pub next_vnode: VnodeId,
     pub topology: Topology,
@@ -45,12 +45,12 @@ pub(in crate::control) struct RingRow {
 
 /// Who asked for a change, and why.
 #[derive(Clone, Debug, Default)]
-pub(in crate::control) struct Author {
+pub struct Author {
     pub requested_by: String,
     pub reason: String,
 }
 
-pub(in crate::control) struct Note<'a> {
+pub struct Note<'a> {
     pub summary: &'a str,
     pub operation: Option<OperationId>,
     pub author: &'a Author,
@@ -80,7 +80,7 @@ fn ring_row(row: &Row) -> Stored<RingRow> {
     })
 }
 
-pub(in crate::control) fn not_found(name: &str) -> ApiError {
+pub fn not_found(name: &str) -> ApiError {
     Code::RingNotFound.because(format!("there is no ring {name:?}; applying a topology makes one"))
 }
 
@@ -122,11 +122,11 @@ impl Head {
 }
 
 /// The database's time.
-pub(in crate::control) async fn now(db: &Connection) -> Stored<Timestamp> {
+pub async fn now(db: &Connection) -> Stored<Timestamp> {
     Ok(db.one("SELECT clock_timestamp()", &[]).await?.get(0))
 }
 
-pub(in crate::control) async fn heads(db: &Connection) -> Stored<Vec<Head>> {
+pub async fn heads(db: &Connection) -> Stored<Vec<Head>> {
     Ok(db
         .query("SELECT name, id, version, digest, halted, doubt_of(id) AS doubt FROM rings ORDER BY name", &[])
         .await?
@@ -136,7 +136,7 @@ pub(in crate::control) async fn heads(db: &Connection) -> Stored<Vec<Head>> {
 }
 
 /// Those with the backend `store`.
-pub(in crate::control) async fn names_in_group(db: &Connection, group: &str) -> Stored<Vec<String>> {
+pub async fn names_in_group(db: &Connection, group: &str) -> Stored<Vec<String>> {
     Ok(db
         .query("SELECT name FROM rings WHERE grp = $1 AND id IN (SELECT ring_id FROM members)", &[&group])
         .await?
@@ -145,7 +145,7 @@ pub(in crate::control) async fn names_in_group(db: &Connection, group: &str) -> 
         .collect())
 }
 
-pub(in crate::control) async fn head_of(db: &Connection, name: &str) -> Stored<Option<Head>> {
+pub async fn head_of(db: &Connection, name: &str) -> Stored<Option<Head>> {
     Ok(db
         .first("SELECT name, id, version, digest, halted, doubt_of(id) AS doubt FROM rings WHERE name = $1", &[&name])
         .await?
@@ -153,7 +153,7 @@ pub(in crate::control) async fn head_of(db: &Connection, name: &str) -> Stored<O
         .map(head))
 }
 
-pub(in crate::control) async fn find(db: &Connection, name: &str) -> Stored<Option<RingRow>> {
+pub async fn find(db: &Connection, name: &str) -> Stored<Option<RingRow>> {
     db.first("SELECT *, clock_timestamp() AS now, doubt_of(id) AS doubt FROM rings WHERE name = $1", &[&name])
         .await?
         .as_ref()
@@ -161,14 +161,14 @@ pub(in crate::control) async fn find(db: &Connection, name: &str) -> Stored<Opti
         .transpose()
 }
 
-pub(in crate::control) async fn lock(transaction: &Connection, name: &str) -> Stored<Option<RingRow>> {
+pub async fn lock(transaction: &Connection, name: &str) -> Stored<Option<RingRow>> {
     // There may be no row to lock yet, so the lock is on the name.
     transaction.execute("SELECT pg_advisory_xact_lock($1, hashtext($2))", &[&locks::RING_NAME, &name]).await?;
     find(transaction, name).await
 }
 
 /// A large ring takes a while to edit, with its transaction open.
-pub(in crate::control) async fn allow_time_for(transaction: &Connection, vnodes: usize) -> Stored<()> {
+pub async fn allow_time_for(transaction: &Connection, vnodes: usize) -> Stored<()> {
     if vnodes > 1 << 15 {
         transaction.script("SET LOCAL idle_in_transaction_session_timeout = '60s'").await?;
     }
@@ -176,12 +176,7 @@ pub(in crate::control) async fn allow_time_for(transaction: &Connection, vnodes:
 }
 
 /// The stored deltas that lead to `version`: from `held` if they can, or else from a whole ring.
-pub(in crate::control) async fn deltas(
-    db: &Connection,
-    id: &str,
-    held: Option<RingVersion>,
-    version: RingVersion,
-) -> Stored<Vec<u8>> {
+pub async fn deltas(db: &Connection, id: &str, held: Option<RingVersion>, version: RingVersion) -> Stored<Vec<u8>> {
     let sql = "SELECT delta FROM ring_versions WHERE ring_id = $1 AND version <= $3 AND version > $2
         AND version >= (SELECT max(version) FROM ring_versions WHERE ring_id = $1 AND version <= $3 AND is_whole)
         ORDER BY version";
@@ -189,12 +184,7 @@ pub(in crate::control) async fn deltas(
     Ok(rows.iter().map(|row| row.get::<_, &[u8]>(0)).collect::<Vec<_>>().concat())
 }
 
-pub(in crate::control) async fn load(
-    db: &Connection,
-    head: &Head,
-    held: Option<&Ring>,
-    version: RingVersion,
-) -> Stored<Ring> {
+pub async fn load(db: &Connection, head: &Head, held: Option<&Ring>, version: RingVersion) -> Stored<Ring> {
     let bytes = deltas(db, &head.id, held.map(Ring::version), version).await?;
     match tokio::task::block_in_place(|| Ring::replay(held, &bytes)) {
         Ok(ring) if ring.version() == version => Ok(ring),
@@ -206,12 +196,7 @@ pub(in crate::control) async fn load(
 }
 
 /// Whether this database gave that version other contents, since the ring was last stored whole.
-pub(in crate::control) async fn contradicts(
-    db: &Connection,
-    id: &str,
-    version: RingVersion,
-    digest: u64,
-) -> Stored<bool> {
+pub async fn contradicts(db: &Connection, id: &str, version: RingVersion, digest: u64) -> Stored<bool> {
     let sql = "SELECT FROM ring_versions WHERE ring_id = $1 AND version = $2 AND digest <> $3
         AND NOT EXISTS (SELECT FROM ring_versions WHERE ring_id = $1 AND version > $2 AND is_whole)";
     Ok(db.first(sql, &[&id, &version.to_bigint(), &digest.cast_signed()]).await?.is_some())
@@ -257,7 +242,7 @@ fn first_free<'a>(entries: impl Iterator<Item = &'a crate::placement::Entry>) ->
 }
 
 /// Makes a ring's row, or for a recovery replaces it. `add_whole` must follow.
-pub(in crate::control) async fn put(
+pub async fn put(
     transaction: &Connection,
     ring: &Ring,
     topology: &Topology,
@@ -287,18 +272,12 @@ pub(in crate::control) async fn put(
     doubts::assume_control(transaction, ring.id()).await
 }
 
-pub(in crate::control) async fn add_whole(transaction: &Connection, ring: &Ring, note: Note<'_>) -> Stored<()> {
+pub async fn add_whole(transaction: &Connection, ring: &Ring, note: Note<'_>) -> Stored<()> {
     add_version(transaction, ring, &ring.encode(), true, note).await
 }
 
 /// Issues the next version of a ring whose row is locked. It ends with an event.
-pub(in crate::control) async fn advance(
-    transaction: &Connection,
-    row: &RingRow,
-    ring: &Ring,
-    edit: Edit,
-    note: Note<'_>,
-) -> Stored<Ring> {
+pub async fn advance(transaction: &Connection, row: &RingRow, ring: &Ring, edit: Edit, note: Note<'_>) -> Stored<Ring> {
     row.head.check_running()?;
     let next_vnode = first_free(edit.upserts.iter());
     let (next, delta) = ring.next(edit, row.now).map_err(|error| Code::Internal.because(error.to_string()))?;
@@ -314,12 +293,7 @@ pub(in crate::control) async fn advance(
     add_version(transaction, &next, &delta.encode(), false, note).await.map(|()| next)
 }
 
-pub(in crate::control) async fn set_topology(
-    transaction: &Connection,
-    id: &str,
-    topology: &Topology,
-    settled: bool,
-) -> Stored<()> {
+pub async fn set_topology(transaction: &Connection, id: &str, topology: &Topology, settled: bool) -> Stored<()> {
     transaction
         .execute(
             "UPDATE rings SET topology = $2, grp = $3, settled = $4 WHERE id = $1",
@@ -335,13 +309,13 @@ pub(in crate::control) async fn set_topology(
     Ok(())
 }
 
-pub(in crate::control) async fn settle(db: &Connection, id: &str) -> Stored<()> {
+pub async fn settle(db: &Connection, id: &str) -> Stored<()> {
     db.execute("UPDATE rings SET settled = true WHERE id = $1", &[&id]).await?;
     Ok(())
 }
 
 /// Stops a ring from changing, unless its version has reached `seen` meanwhile.
-pub(in crate::control) async fn halt(db: &Connection, id: &str, seen: Option<RingVersion>, why: &str) -> Stored<()> {
+pub async fn halt(db: &Connection, id: &str, seen: Option<RingVersion>, why: &str) -> Stored<()> {
     let sql = "WITH halted AS (
             UPDATE rings SET halted = $3 WHERE id = $1 AND halted IS NULL AND version < coalesce($2, version + 1)
             RETURNING name
@@ -350,17 +324,12 @@ pub(in crate::control) async fn halt(db: &Connection, id: &str, seen: Option<Rin
     Ok(())
 }
 
-pub(in crate::control) async fn delete(transaction: &Connection, id: &str) -> Stored<()> {
+pub async fn delete(transaction: &Connection, id: &str) -> Stored<()> {
     transaction.execute("DELETE FROM rings WHERE id = $1", &[&id]).await?;
     Ok(())
 }
 
-pub(in crate::control) async fn history(
-    db: &Connection,
-    id: &str,
-    before: RingVersion,
-    limit: i64,
-) -> Stored<Vec<HistoryEntry>> {
+pub async fn history(db: &Connection, id: &str, before: RingVersion, limit: i64) -> Stored<Vec<HistoryEntry>> {
     let sql = "SELECT version, at, summary, operation, requested_by, reason FROM ring_versions WHERE ring_id = $1 AND \
                version < $2 ORDER BY version DESC LIMIT $3";
     let entry = |row: &Row| HistoryEntry {

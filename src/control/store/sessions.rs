@@ -11,17 +11,11 @@ use crate::{
 };
 
 /// Says whether the session still exists.
-pub(in crate::control) async fn beat(db: &Connection, incarnation: &str) -> Stored<bool> {
+pub async fn beat(db: &Connection, incarnation: &str) -> Stored<bool> {
     Ok(db.one("SELECT beat($1, '3s')", &[&incarnation]).await?.get(0))
 }
 
-pub(in crate::control) async fn join(
-    db: &Connection,
-    me: &Registration,
-    incarnation: &str,
-    group: &str,
-    oust: bool,
-) -> Stored<bool> {
+pub async fn join(db: &Connection, me: &Registration, incarnation: &str, group: &str, oust: bool) -> Stored<bool> {
     Ok(db
         .one(
             "SELECT join_managers($1, $2, $3, $4, $5, '3s', $6)",
@@ -31,17 +25,17 @@ pub(in crate::control) async fn join(
         .get(0))
 }
 
-pub(in crate::control) async fn leave(db: &Connection, incarnation: &str) -> Stored<()> {
+pub async fn leave(db: &Connection, incarnation: &str) -> Stored<()> {
     db.execute("SELECT leave_managers($1)", &[&incarnation]).await?;
     Ok(())
 }
 
 /// Ends expired sessions and holds an election. Says whether the caller is primary.
-pub(in crate::control) async fn keep_house(db: &Connection, incarnation: &str) -> Stored<bool> {
+pub async fn keep_house(db: &Connection, incarnation: &str) -> Stored<bool> {
     Ok(db.one("SELECT keep_house($1, '3s', '10s')", &[&incarnation]).await?.get(0))
 }
 
-pub(in crate::control) async fn managers(db: &Connection) -> Stored<Vec<Manager>> {
+pub async fn managers(db: &Connection) -> Stored<Vec<Manager>> {
     let sql = "SELECT id, url, grp, is_primary, protocol, ARRAY(SELECT id FROM operations WHERE owner = m.id AND \
                finished_at IS NULL ORDER BY id) FROM managers m ORDER BY grp, id";
     let manager = |row: &tokio_postgres::Row| Manager {
@@ -55,7 +49,7 @@ pub(in crate::control) async fn managers(db: &Connection) -> Stored<Vec<Manager>
     Ok(db.query(sql, &[]).await?.iter().map(manager).collect())
 }
 
-pub(in crate::control) async fn owners(db: &Connection, group: &str) -> Stored<Vec<(OperationId, Option<String>)>> {
+pub async fn owners(db: &Connection, group: &str) -> Stored<Vec<(OperationId, Option<String>)>> {
     let rows = db
         .query("SELECT id, owner FROM operations WHERE finished_at IS NULL AND grp = $1 ORDER BY id", &[&group])
         .await?;
@@ -63,12 +57,7 @@ pub(in crate::control) async fn owners(db: &Connection, group: &str) -> Stored<V
 }
 
 /// Does nothing unless the caller is still the primary.
-pub(in crate::control) async fn assign(
-    db: &Connection,
-    incarnation: &str,
-    operation: OperationId,
-    owner: &str,
-) -> Stored<()> {
+pub async fn assign(db: &Connection, incarnation: &str, operation: OperationId, owner: &str) -> Stored<()> {
     let sql = "WITH me AS (SELECT id, grp FROM managers WHERE incarnation = $1 AND is_primary FOR KEY SHARE),
         given AS (
             UPDATE operations o SET owner = $3, epoch = epoch + 1 FROM me
@@ -82,18 +71,13 @@ pub(in crate::control) async fn assign(
 }
 
 /// The operations that this process should be running, with their epochs.
-pub(in crate::control) async fn duties(db: &Connection, incarnation: &str) -> Stored<Vec<(OperationId, i64)>> {
+pub async fn duties(db: &Connection, incarnation: &str) -> Stored<Vec<(OperationId, i64)>> {
     let sql = "SELECT o.id, epoch FROM operations o JOIN managers m ON (m.id, m.grp) = (owner, o.grp)
         WHERE incarnation = $1 AND finished_at IS NULL AND state IN ('running', 'cancelling')";
     Ok(db.query(sql, &[&incarnation]).await?.iter().map(|row| (OperationId(row.get(0)), row.get(1))).collect())
 }
 
-pub(in crate::control) async fn renew_proxy(
-    db: &Connection,
-    ring_id: &str,
-    proxy: &Registration,
-    version: RingVersion,
-) -> Stored<()> {
+pub async fn renew_proxy(db: &Connection, ring_id: &str, proxy: &Registration, version: RingVersion) -> Stored<()> {
     let sql = "WITH before AS (SELECT FROM proxies WHERE (ring_id, id) = ($1, $2) AND live), renewed AS (
             INSERT INTO proxies VALUES ($1, $2, $3, $4, $5)
             ON CONFLICT (ring_id, id)
@@ -104,7 +88,7 @@ pub(in crate::control) async fn renew_proxy(
     Ok(())
 }
 
-pub(in crate::control) async fn proxies(db: &Connection, ring_id: &str) -> Stored<Vec<ProxySession>> {
+pub async fn proxies(db: &Connection, ring_id: &str) -> Stored<Vec<ProxySession>> {
     let session = |row: &tokio_postgres::Row| ProxySession {
         id: row.get("id"),
         url: row.get("url"),
@@ -121,7 +105,7 @@ pub(in crate::control) async fn proxies(db: &Connection, ring_id: &str) -> Store
         .collect())
 }
 
-pub(in crate::control) async fn evict(db: &Connection, ring_id: &str, proxy: &str) -> Stored<bool> {
+pub async fn evict(db: &Connection, ring_id: &str, proxy: &str) -> Stored<bool> {
     let sql = "WITH gone AS (DELETE FROM proxies WHERE (ring_id, id) = ($1, $2) RETURNING 1)
         SELECT append_event('proxy_evicted', jsonb_build_object('ring', name, 'proxy', $2::text))
         FROM gone, rings WHERE rings.id = $1";
@@ -129,7 +113,7 @@ pub(in crate::control) async fn evict(db: &Connection, ring_id: &str, proxy: &st
 }
 
 /// A proxy that holds a version which this database does not know.
-pub(in crate::control) struct Sighting {
+pub struct Sighting {
     pub ring: String,
     pub url: String,
     pub ring_id: String,
@@ -137,12 +121,7 @@ pub(in crate::control) struct Sighting {
     pub is_recent: bool,
 }
 
-pub(in crate::control) async fn sight(
-    db: &Connection,
-    ring: &str,
-    proxy: &Registration,
-    held: &HeldRing,
-) -> Stored<()> {
+pub async fn sight(db: &Connection, ring: &str, proxy: &Registration, held: &HeldRing) -> Stored<()> {
     let sql = "INSERT INTO sightings VALUES ($1, $2, $3, $4) ON CONFLICT (ring, url) DO UPDATE SET ring_id = $3, \
                version = $4, seen_at = now()";
     db.execute(sql, &[&ring, &proxy.url, &held.id, &held.version.to_bigint()]).await?;
@@ -150,7 +129,7 @@ pub(in crate::control) async fn sight(
 }
 
 /// The newest version first.
-pub(in crate::control) async fn sightings(db: &Connection) -> Stored<Vec<Sighting>> {
+pub async fn sightings(db: &Connection) -> Stored<Vec<Sighting>> {
     let rows = db
         .query(
             "SELECT ring, url, ring_id, version, seen_at > now() - interval '10s' FROM sightings ORDER BY version DESC",

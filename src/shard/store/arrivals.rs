@@ -5,21 +5,21 @@ use crate::{
     postgres::{Connection, DbError},
 };
 
-pub(super) async fn add(transaction: &Connection, ranges: &[PointRange]) -> Result<(), DbError> {
+pub async fn add(transaction: &Connection, ranges: &[PointRange]) -> Result<(), DbError> {
     let (starts, ends): (Vec<_>, Vec<_>) =
         ranges.iter().map(|range| (range.start.to_bigint(), range.end.to_bigint())).unzip();
     let sql = "INSERT INTO arrivals SELECT * FROM unnest($1::bigint[], $2::bigint[]) ON CONFLICT DO NOTHING";
     transaction.execute(sql, &[&starts, &ends]).await.map(drop)
 }
 
-pub(in crate::shard) async fn unreplicated(db: &Connection) -> Result<Vec<PointRange>, DbError> {
+pub async fn unreplicated(db: &Connection) -> Result<Vec<PointRange>, DbError> {
     let rows =
         db.query("SELECT first_point, last_point FROM arrivals WHERE lsn > (SELECT slowest_standby())", &[]).await?;
     Ok(rows.iter().map(|row| PointRange::from_bigints(row.get(0), row.get(1))).collect())
 }
 
 /// A position beyond the end of the WAL came from another server, in a dump.
-pub(in crate::shard) async fn sweep(db: &Connection) -> Result<(), DbError> {
+pub async fn sweep(db: &Connection) -> Result<(), DbError> {
     let sql = "DELETE FROM arrivals WHERE (lsn > (SELECT slowest_standby())) IS NOT TRUE OR lsn > pg_current_wal_insert_lsn()";
     db.execute(sql, &[]).await.map(drop)
 }

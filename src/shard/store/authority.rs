@@ -12,49 +12,12 @@ use crate::{
     postgres::{Connection, locks},
     protocol::{
         ApiError, Code,
-        batch::{Addressee, Refusal},
         fence::{Fence, Interval, Standing},
         pulse::Pulse,
         shard::{Identity, Membership},
     },
+    shard::state::{Authority, Contents},
 };
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(in crate::shard) struct Authority {
-    pub(super) stamp: i64,
-    pub identity: Identity,
-    pub fence: Fence,
-}
-
-/// What else in the database a change may depend on.
-#[derive(Default)]
-pub(in crate::shard) struct Contents {
-    pub has_replaced: bool,
-    pub pulse: Pulse,
-}
-
-impl Authority {
-    pub fn admit(&self, to: &Addressee) -> Result<&Membership, Refusal> {
-        match self.identity.current() {
-            _ if self.identity.quarantined => Err(Refusal::Quarantined),
-            Some(member) if member.address == *to => Ok(member),
-            Some(_) => Err(Refusal::Unavailable("its address leads to another pnode's database".into())),
-            None => Err(Refusal::Unavailable("its database has not joined the ring".into())),
-        }
-    }
-
-    /// A restored database may hold the only copy of something, until an operator says otherwise.
-    pub fn may_purge(&self) -> bool {
-        !self.identity.quarantined || self.identity.current().is_some_and(|member| member.recovering)
-    }
-
-    pub fn check(&self, to: &Addressee) -> Result<&Membership, ApiError> {
-        self.admit(to).map_err(|refusal| {
-            if refusal == Refusal::Quarantined { Code::ShardRestored } else { Code::ForeignIdentity }
-                .because(refusal.to_string())
-        })
-    }
-}
 
 fn interval(row: &Row) -> Result<Interval, ApiError> {
     let unknown = |_| Code::Internal.because("the fence has a state from a later release; upgrade this shard");

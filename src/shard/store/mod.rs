@@ -1,31 +1,31 @@
 //! A shard's SQL. Nothing is read or written on the word of a fence held in memory: each statement
 //! or transaction checks the stamp of the copy that it went by.
 
-pub(super) mod arrivals;
+pub mod arrivals;
 mod authority;
-pub(super) mod changes;
+pub mod changes;
 mod listing;
 mod objects;
-pub(super) mod pulse;
-pub(super) mod replaced;
-pub(super) mod rows;
-pub(super) mod tokens;
-pub(super) mod transfers;
+pub mod pulse;
+pub mod replaced;
+pub mod rows;
+pub mod tokens;
+pub mod transfers;
 
 use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-pub(super) use authority::{Authority, Contents};
 
+use super::state::Authority;
 use crate::{
     postgres::{Database, Schema},
     protocol::{ApiError, Code, pulse::Pulse},
 };
 
 /// How often a statement is tried again because the fence that it went by was out of date.
-pub(super) const STALE_ATTEMPTS: usize = 4;
+pub const STALE_ATTEMPTS: usize = 4;
 
-pub(super) fn restless() -> ApiError {
+pub fn restless() -> ApiError {
     Code::Unavailable.because("its fence keeps changing")
 }
 
@@ -45,7 +45,7 @@ pub(crate) static SCHEMA: Schema = Schema {
     serves_read_only: true,
 };
 
-pub(super) struct Store {
+pub struct Store {
     pub database: Database,
     last_seen: ArcSwap<Authority>,
     /// The stamp and the pulse of a database that is quarantined, and has not stored that yet.

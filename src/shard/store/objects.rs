@@ -7,7 +7,7 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use tokio_postgres::types::ToSql;
 
-use super::{Authority, Store};
+use super::Store;
 use crate::{
     placement::Key,
     postgres::{Connection, DbError},
@@ -15,6 +15,7 @@ use crate::{
         batch::{Outcome, Receipt, Write},
         object::Object,
     },
+    shard::state::Authority,
 };
 
 impl Store {

@@ -14,11 +14,11 @@ fn unreadable(error: tokio_postgres::Error) -> ApiError {
     Code::Internal.because(format!("the pulse is unreadable: {error}"))
 }
 
-pub(super) fn column(row: &Row, name: &str) -> Result<Pulse, ApiError> {
+pub fn column(row: &Row, name: &str) -> Result<Pulse, ApiError> {
     Ok(row.try_get::<_, Option<Json<Pulse>>>(name).map_err(unreadable)?.map(|pulse| pulse.0).unwrap_or_default())
 }
 
-pub(in crate::shard) async fn read(db: &Connection) -> Result<ShownPulse, ApiError> {
+pub async fn read(db: &Connection) -> Result<ShownPulse, ApiError> {
     let row = db.one("SELECT latest, previous, lineage() FROM pulse", &[]).await?;
     Ok(ShownPulse {
         latest: column(&row, "latest")?,
@@ -29,7 +29,7 @@ pub(in crate::shard) async fn read(db: &Connection) -> Result<ShownPulse, ApiErr
 }
 
 /// Does nothing unless the pulse is still `old`.
-pub(in crate::shard) async fn replace(db: &Connection, old: &Pulse, new: &Pulse) -> Result<(), ApiError> {
+pub async fn replace(db: &Connection, old: &Pulse, new: &Pulse) -> Result<(), ApiError> {
     let sql = "UPDATE pulse SET previous = latest, latest = $2
                WHERE (coalesce(latest->'number', '0'), coalesce(latest->'nonce', '0')) = ($1::jsonb->'number', $1->'nonce')";
     db.execute(sql, &[&Json(old), &Json(new)]).await?;
@@ -37,13 +37,13 @@ pub(in crate::shard) async fn replace(db: &Connection, old: &Pulse, new: &Pulse)
 }
 
 /// Brings a database that a recovery has accepted up to what control expects.
-pub(in crate::shard) async fn raise(db: &Connection, to: &Pulse) -> Result<(), ApiError> {
+pub async fn raise(db: &Connection, to: &Pulse) -> Result<(), ApiError> {
     let sql = "UPDATE pulse SET previous = latest, latest = $1 WHERE coalesce((latest->>'number')::bigint, 0) < $2";
     db.execute(sql, &[&Json(to), &to.number.cast_signed()]).await?;
     Ok(())
 }
 
-pub(in crate::shard) async fn probe(db: &Connection, probe: &Probe) -> Result<Vec<i64>, ApiError> {
+pub async fn probe(db: &Connection, probe: &Probe) -> Result<Vec<i64>, ApiError> {
     if let Some(value) = probe.write {
         let sql = "WITH old AS (DELETE FROM probes WHERE value IN (
                        SELECT value FROM probes WHERE at < now() - interval '1 hour' FOR UPDATE SKIP LOCKED

@@ -15,12 +15,7 @@ fn parse_id(id: &str) -> Option<(i64, Timestamp)> {
     Some((parts.next()?.parse().ok()?, time))
 }
 
-pub(in crate::shard) async fn page(
-    db: &Connection,
-    pnode: &str,
-    after: Option<&str>,
-    limit: u32,
-) -> Result<Vec<Replaced>, DbError> {
+pub async fn page(db: &Connection, pnode: &str, after: Option<&str>, limit: u32) -> Result<Vec<Replaced>, DbError> {
     let sql = "SELECT id, at, account, bucket, name, etag, doc, replaced_by FROM (
             SELECT *, sum(octet_length(doc) + coalesce(octet_length(replaced_by), 0)) OVER (ORDER BY id) AS bytes
             FROM (SELECT * FROM replaced WHERE id > $1 ORDER BY id LIMIT $2) r
@@ -41,7 +36,7 @@ pub(in crate::shard) async fn page(
     Ok(db.query(sql, &[&after, &i64::from(limit)]).await?.iter().map(entry).collect())
 }
 
-pub(in crate::shard) async fn remove(db: &Connection, ids: &[String]) -> Result<u64, DbError> {
+pub async fn remove(db: &Connection, ids: &[String]) -> Result<u64, DbError> {
     let (numbers, times): (Vec<_>, Vec<_>) = ids.iter().filter_map(|id| parse_id(id)).unzip();
     let sql = "DELETE FROM replaced r USING unnest($1::bigint[], $2::timestamptz[]) AS t (id, at) WHERE (r.id, r.at) \
                = (t.id, t.at)";
@@ -49,7 +44,7 @@ pub(in crate::shard) async fn remove(db: &Connection, ids: &[String]) -> Result<
 }
 
 /// Its length, counted up to a million, and its oldest entry's age in seconds.
-pub(in crate::shard) async fn backlog(db: &Connection) -> Result<(i64, f64), DbError> {
+pub async fn backlog(db: &Connection) -> Result<(i64, f64), DbError> {
     let sql = "SELECT (SELECT count(*) FROM (SELECT FROM replaced LIMIT 1000000) r),
         coalesce((SELECT extract(epoch FROM now() - at)::float8 FROM replaced ORDER BY id LIMIT 1), 0)";
     db.one(sql, &[]).await.map(|row| (row.get(0), row.get(1)))

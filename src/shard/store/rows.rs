@@ -19,7 +19,7 @@ use crate::{
 
 /// The sum of a hash of each row, so the order of rows does not matter.
 #[derive(Default)]
-pub(in crate::shard) struct Digest {
+pub struct Digest {
     pub sum: u128,
     scratch: Vec<u8>,
 }
@@ -47,7 +47,7 @@ impl Digest {
 }
 
 /// A row as PostgreSQL gave it, valid or not.
-pub(in crate::shard) struct Stored(tokio_postgres::Row);
+pub struct Stored(tokio_postgres::Row);
 
 impl Stored {
     pub fn point(&self) -> Point {
@@ -68,7 +68,7 @@ impl Stored {
 }
 
 /// Some rows, and the last point that they cover if they are not all that was asked for.
-pub(in crate::shard) struct Found {
+pub struct Found {
     pub rows: Vec<Stored>,
     pub cut_after: Option<Point>,
 }
@@ -104,7 +104,7 @@ fn found(rows: Vec<tokio_postgres::Row>, max_rows: usize) -> Found {
     Found { cut_after: rows.last().map(Stored::point).filter(|_| given >= max_rows || rows.len() < given), rows }
 }
 
-pub(in crate::shard) async fn in_range(db: &Connection, range: PointRange, max_rows: u32) -> Result<Found, DbError> {
+pub async fn in_range(db: &Connection, range: PointRange, max_rows: u32) -> Result<Found, DbError> {
     let max_rows = max_rows.clamp(1, 10_000);
     let sql =
         bounded!("SELECT * FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY point FETCH FIRST $3 ROWS WITH TIES");
@@ -118,14 +118,14 @@ fn bigints(points: &[Point]) -> Vec<i64> {
     points.iter().map(|point| point.to_bigint()).collect()
 }
 
-pub(in crate::shard) async fn at_points(db: &Connection, points: &[Point]) -> Result<Found, DbError> {
+pub async fn at_points(db: &Connection, points: &[Point]) -> Result<Found, DbError> {
     Ok(found(
         db.query(bounded!("SELECT * FROM objects WHERE point = ANY($1) ORDER BY point"), &[&bigints(points)]).await?,
         usize::MAX,
     ))
 }
 
-pub(in crate::shard) async fn insert(db: &Connection, rows: &[Row]) -> Result<(), DbError> {
+pub async fn insert(db: &Connection, rows: &[Row]) -> Result<(), DbError> {
     if rows.is_empty() {
         return Ok(());
     }
@@ -149,21 +149,17 @@ pub(in crate::shard) async fn insert(db: &Connection, rows: &[Row]) -> Result<()
     .map(drop)
 }
 
-pub(in crate::shard) async fn delete_points(db: &Connection, points: &[Point]) -> Result<(), DbError> {
+pub async fn delete_points(db: &Connection, points: &[Point]) -> Result<(), DbError> {
     db.execute("DELETE FROM objects WHERE point = ANY($1)", &[&bigints(points)]).await.map(drop)
 }
 
 /// Lets one of a database's shard processes purge at a time.
-pub(in crate::shard) async fn take_purge_turn(transaction: &Connection) -> Result<bool, DbError> {
+pub async fn take_purge_turn(transaction: &Connection) -> Result<bool, DbError> {
     Ok(transaction.one("SELECT pg_try_advisory_xact_lock($1)", &[&locks::PURGE]).await?.get(0))
 }
 
 /// Deletes the first rows of `range`. Gives their number, and the point to go on from if there were any.
-pub(in crate::shard) async fn delete_some(
-    db: &Connection,
-    range: PointRange,
-    max_rows: u32,
-) -> Result<(u32, Option<Point>), DbError> {
+pub async fn delete_some(db: &Connection, range: PointRange, max_rows: u32) -> Result<(u32, Option<Point>), DbError> {
     let sql = "WITH gone AS (
             DELETE FROM objects WHERE ctid = ANY(ARRAY(
                 SELECT ctid FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY point LIMIT $3
@@ -173,7 +169,7 @@ pub(in crate::shard) async fn delete_some(
     Ok((row.get::<_, i64>(0) as u32, row.get::<_, Option<i64>>(1).map(Point::from_bigint)))
 }
 
-pub(in crate::shard) async fn sample(db: &Connection, pages: u32) -> Result<Sample, DbError> {
+pub async fn sample(db: &Connection, pages: u32) -> Result<Sample, DbError> {
     let total: i64 =
         db.one("SELECT pg_relation_size('objects') / current_setting('block_size')::bigint", &[]).await?.get(0);
     let percent = (100.0 * pages.clamp(1, 4000) as f32 / total.max(1) as f32).min(100.0);

@@ -8,7 +8,7 @@ use crate::{
 
 /// One copy of one range.
 #[derive(Clone, Copy)]
-pub(in crate::shard) struct CopyId(i64, i64);
+pub struct CopyId(i64, i64);
 
 impl CopyId {
     pub fn new(range: PointRange, copy: RingVersion) -> Self {
@@ -16,14 +16,14 @@ impl CopyId {
     }
 }
 
-pub(in crate::shard) async fn of_source(db: &Connection, CopyId(start, copy): CopyId) -> Result<Token, DbError> {
+pub async fn of_source(db: &Connection, CopyId(start, copy): CopyId) -> Result<Token, DbError> {
     let sql = "SELECT hashtextextended(lineage()::text, 0),
                    coalesce((SELECT round FROM source_tokens WHERE (first_point, copy) = ($1, $2)), 0)";
     db.one(sql, &[&start, &copy]).await.map(|row| Token { lineage: row.get(0), round: row.get(1) })
 }
 
 /// On the source: takes the next token, and says so, if its own is still the one that it showed.
-pub(in crate::shard) async fn swap(transaction: &Connection, id: CopyId, swap: TokenSwap) -> Result<bool, DbError> {
+pub async fn swap(transaction: &Connection, id: CopyId, swap: TokenSwap) -> Result<bool, DbError> {
     if of_source(transaction, id).await? != swap.shown {
         return Ok(false);
     }
@@ -32,7 +32,7 @@ pub(in crate::shard) async fn swap(transaction: &Connection, id: CopyId, swap: T
     Ok(transaction.execute(sql, &[&id.0, &id.1, &swap.next_round, &swap.shown.round]).await? == 1)
 }
 
-pub(in crate::shard) async fn of_target(db: &Connection, CopyId(start, copy): CopyId) -> Result<Vec<Token>, DbError> {
+pub async fn of_target(db: &Connection, CopyId(start, copy): CopyId) -> Result<Vec<Token>, DbError> {
     let sql = "SELECT lineage, round FROM target_tokens WHERE (first_point, copy) = ($1, $2)";
     Ok(db
         .query(sql, &[&start, &copy])
@@ -43,7 +43,7 @@ pub(in crate::shard) async fn of_target(db: &Connection, CopyId(start, copy): Co
 }
 
 /// On the target: keeps what the source has shown, and the tokens offered to it since. It can take no other.
-pub(in crate::shard) async fn remember(
+pub async fn remember(
     transaction: &Connection,
     CopyId(start, copy): CopyId,
     shown: Token,

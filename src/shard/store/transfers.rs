@@ -10,10 +10,7 @@ use crate::{
 };
 
 /// Waits for its turn, and gives the stage and what is left of it.
-pub(in crate::shard) async fn take_turn(
-    transaction: &Connection,
-    step: &Step,
-) -> Result<(Stage, PointRange), ApiError> {
+pub async fn take_turn(transaction: &Connection, step: &Step) -> Result<(Stage, PointRange), ApiError> {
     // The transaction stays open while the source is asked.
     transaction.script("SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '12s'").await?;
     let key: [&(dyn tokio_postgres::types::ToSql + Sync); 2] = [&step.range.start.to_bigint(), &step.copy.to_bigint()];
@@ -29,12 +26,7 @@ pub(in crate::shard) async fn take_turn(
         .ok_or_else(|| Code::Internal.because("the record of the copy is unreadable"))
 }
 
-pub(in crate::shard) async fn record(
-    transaction: &Connection,
-    step: &Step,
-    stage: Stage,
-    next: Point,
-) -> Result<(), DbError> {
+pub async fn record(transaction: &Connection, step: &Step, stage: Stage, next: Point) -> Result<(), DbError> {
     let sql = "UPDATE transfers SET stage = $3, next_point = $4 WHERE (first_point, copy) = ($1, $2)";
     transaction
         .execute(sql, &[&step.range.start.to_bigint(), &step.copy.to_bigint(), &<&str>::from(stage), &next.to_bigint()])
@@ -43,7 +35,7 @@ pub(in crate::shard) async fn record(
 }
 
 /// Forgets the copies that have ended, and their tokens.
-pub(in crate::shard) async fn sweep(db: &Connection) -> Result<(), DbError> {
+pub async fn sweep(db: &Connection) -> Result<(), DbError> {
     for table in ["transfers", "source_tokens", "target_tokens"] {
         let sql = format!(
             "DELETE FROM {table} t WHERE NOT EXISTS (

@@ -1,0 +1,115 @@
+//! Estimates rows, bytes and request rates from samples of a fixed size, whatever the ring holds.
+
+use std::{collections::HashMap, time::Duration};
+
+use futures_util::{StreamExt, stream};
+use itertools::Itertools;
+
+use super::shards::AT_ONCE;
+use crate::{
+    client::shard::ShardClient,
+    control::{context::Control, store::sessions},
+    placement::{Backend, Pnode, Point, Ring},
+    protocol::{
+        ApiError,
+        ring::{PnodeSize, Size, Sizes, VnodeSize},
+        shard::{Measure, Sample},
+        status::Traffic,
+    },
+    transport::endpoints::Call,
+};
+
+const PAGES_IN_ALL: usize = 8000;
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct Samples {
+    pub rows: Vec<(Point, Size)>,
+    pub unmeasured: Vec<String>,
+}
+
+pub async fn sample(control: &Control, ring: &Ring) -> Samples {
+    let pages = (PAGES_IN_ALL / ring.pnodes().len()).clamp(16, 2000) as u32;
+    let measure = async |pnode: &Pnode| {
+        let shard = ShardClient::of(&control.directory, ring, pnode);
+        (pnode.slot, shard.ask::<Sample>("/v1/sample", &Measure { to: shard.address.clone(), pages }, TIMEOUT).await)
+    };
+    let asks = ring.pnodes().iter().filter(|_| ring.backend() == Backend::Store).map(&measure).collect_vec();
+    let mut samples = Samples::default();
+    for (slot, answer) in stream::iter(asks).buffered(AT_ONCE).collect::<Vec<_>>().await {
+        let Ok(Sample { weight, rows }) = answer else {
+            samples.unmeasured.push(ring.pnodes()[ring.index_of(slot)].name.clone());
+            continue;
+        };
+        let own = rows.into_iter().filter(|(point, _)| ring.locate_point(Point(*point)).entry.slot == slot);
+        samples.rows.extend(own.map(|(point, bytes)| {
+            (Point(point), Size { rows: weight, bytes: weight * f64::from(bytes), requests_per_second: 0.0 })
+        }));
+    }
+    samples
+}
+
+async fn traffic(control: &Control, ring: &Ring) -> Result<Vec<(Point, Size)>, ApiError> {
+    let proxies = sessions::proxies(&control.database.connect().await?, ring.id()).await?;
+    let ask = |url: String| async move {
+        control
+            .directory
+            .at(&[url])
+            .fetch::<Traffic>(&Call::get("/status/traffic").timeout(TIMEOUT))
+            .await
+            .unwrap_or_default()
+    };
+    let asks = proxies.into_iter().filter(|proxy| proxy.live).map(|proxy| ask(proxy.url)).collect_vec();
+    let samples = stream::iter(asks)
+        .buffer_unordered(AT_ONCE)
+        .collect::<Vec<_>>()
+        .await
+        .into_iter()
+        .flat_map(|traffic| traffic.samples);
+    Ok(samples
+        .map(|(point, rate)| (Point(point), Size { requests_per_second: rate.into(), ..Size::default() }))
+        .collect())
+}
+
+#[derive(Clone, Copy, Default, serde::Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SortBy {
+    #[default]
+    Point,
+    Rows,
+    Bytes,
+    Requests,
+}
+
+pub async fn sizes(control: &Control, ring: &Ring, sort: SortBy, limit: usize) -> Result<Sizes, ApiError> {
+    let (samples, traffic) = tokio::join!(sample(control, ring), traffic(control, ring));
+    let (mut by_pnode, mut by_vnode) = (vec![Size::default(); ring.pnodes().len()], HashMap::<_, Size>::new());
+    for (point, size) in samples.rows.into_iter().chain(traffic?) {
+        let found = ring.locate_point(point);
+        by_pnode[found.index] += size;
+        *by_vnode.entry(found.vnode()).or_default() += size;
+    }
+    let weigh = |size: &Size| match sort {
+        SortBy::Point => 0.0,
+        SortBy::Rows => size.rows,
+        SortBy::Bytes => size.bytes,
+        SortBy::Requests => size.requests_per_second,
+    };
+    let vnodes = ring.entries().map(|entry| (entry, by_vnode.get(&entry.id).copied().unwrap_or_default()));
+    let first = vnodes.k_smallest_by(limit.min(ring.vnode_count()), |a, b| {
+        weigh(&b.1).total_cmp(&weigh(&a.1)).then(a.0.start.cmp(&b.0.start))
+    });
+    Ok(Sizes {
+        pnodes: ring
+            .pnodes()
+            .iter()
+            .zip(by_pnode)
+            .map(|(pnode, size)| PnodeSize { name: pnode.name.clone(), size })
+            .sorted_by(|a, b| a.name.cmp(&b.name))
+            .collect(),
+        vnodes: first
+            .map(|(entry, size)| VnodeSize { id: entry.id, pnode: ring.owner(entry).name.clone(), size })
+            .collect(),
+        unmeasured: samples.unmeasured,
+    })
+}

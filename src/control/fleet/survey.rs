@@ -1,0 +1,142 @@
+//! Compares each shard's identity and fence with the ring. Points under a claim are left out, and so
+//! is a fence that is newer than the ring that was read, since an operation may be changing those.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures_util::{StreamExt, stream};
+use itertools::Itertools;
+use jiff::{SignedDuration, Timestamp};
+
+use super::{
+    abandoned, addresses,
+    restored::halt_if_ahead,
+    shards::{self, AT_ONCE, Shards},
+};
+use crate::{
+    control::{
+        context::Control,
+        rules::{
+            fault::Fault,
+            kept,
+            pnodes::{compare, judge, version_seen},
+        },
+        store::{claims, rings},
+    },
+    placement::{Backend, Pnode, coalesce},
+    protocol::{
+        ApiError,
+        operation::HoldCode,
+        shard::{Change, Expected, Inspect},
+    },
+};
+
+const REWIND_SHOWN_FOR: SignedDuration = SignedDuration::from_hours(24);
+
+/// Finds an address that leads to a bad database, while another leads to the pnode's own.
+async fn check_addresses(control: &Control, pnode: &Pnode, expected: &Expected) -> Result<(), Fault> {
+    if pnode.urls.len() < 2 {
+        return Ok(());
+    }
+    let request = Inspect { expected: Some(expected.clone()), ..Inspect::default() };
+    let answers = addresses::inspect_each(control, &pnode.name, &pnode.urls, &request, shards::INSPECT_TIMEOUT).await;
+    let (good, bad): (Vec<_>, Vec<_>) = answers
+        .iter()
+        .filter_map(|(url, found)| Some(judge(found.as_ref().ok()?, expected).map(|()| *url).map_err(|_| *url)))
+        .partition_result();
+    let (Some(_), Some(url)) = (good.first(), bad.first()) else { return Ok(()) };
+    let message = format!(
+        "pnode {0}: {url} leads to a copy of its database, or to another, and requests sent there fail; point that \
+         shard at the right database, or run `ringway pnode set-url {0} {1}`",
+        pnode.name,
+        good.join(" ")
+    );
+    Err(Fault::grave(HoldCode::ForeignIdentity, message).on(&pnode.name))
+}
+
+fn with_remedy(fault: Fault, pnode: &str) -> Fault {
+    match fault.hold {
+        Some(HoldCode::ForeignIdentity | HoldCode::ShardRestored | HoldCode::FenceMismatch) => {
+            Fault { message: format!("{}; see `ringway pnode recover {pnode}`", fault.message), ..fault }
+        }
+        _ => fault,
+    }
+}
+
+pub struct Survey {
+    /// What is wrong with each pnode that has trouble.
+    pub unwell: BTreeMap<String, Fault>,
+    pub warnings: Vec<String>,
+}
+
+/// `tidy` also discards unfinished copies, lets kept rows go, and quarantines abandoned addresses.
+pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Survey, ApiError> {
+    // One snapshot: a claim that is not in it can only lead to versions after this ring's.
+    let (head, ring, claimed) = {
+        let snapshot = control.database.snapshot().await?;
+        let head = rings::head_of(&snapshot, name).await?.ok_or_else(|| rings::not_found(name))?;
+        let claims = claims::all(&snapshot).await?.into_iter().filter(|claim| claim.granted);
+        let claimed = coalesce(claims.filter_map(|mut claim| claim.wants.remove(&head.id)).flatten());
+        let ring = match control.rings.find(&(&head).into()) {
+            Some(ring) => ring,
+            None => Arc::new(
+                rings::load(
+                    &snapshot,
+                    &head,
+                    control.rings.last_seen(&head.id).filter(|seen| seen.version() < head.version).as_deref(),
+                    head.version,
+                )
+                .await?,
+            ),
+        };
+        (head, ring, claimed)
+    };
+    let (shards, ring, claimed) = (&Shards::of(control, Arc::clone(&ring)).await?, &*ring, &claimed);
+    let runs = &tokio::task::block_in_place(|| ring.runs().collect::<Vec<_>>());
+    let sound = head.check_running().is_ok();
+    let examine = async |pnode: &str| {
+        let found = shards.inspect(pnode, shards::INSPECT_TIMEOUT).await?;
+        halt_if_ahead(control, ring, &format!("pnode {pnode}"), version_seen(&found, ring)).await?;
+        let (disagreement, leftovers) = compare(ring, runs, pnode, &found.fence, claimed);
+        if tidy && sound && !leftovers.is_empty() {
+            _ = shards.fence(ring.version(), BTreeMap::from([(pnode.to_owned(), leftovers)])).await;
+        }
+        match disagreement.filter(|_| sound) {
+            Some(what) => Err(Fault::grave(HoldCode::FenceMismatch, format!("pnode {pnode}: {what}")).on(pnode)),
+            None => Ok(found),
+        }
+    };
+    let check = async |pnode: &Pnode| {
+        let name = pnode.name();
+        if ring.backend() == Backend::Http {
+            return shards.check(&[name], false).await.map(|()| None);
+        }
+        let Some(member) = shards.members.get(name) else { return Ok(None) };
+        let (addresses, found) = tokio::join!(check_addresses(control, pnode, &member.expected), examine(name));
+        let found = addresses.and(found.map_err(|fault| with_remedy(fault, name)))?;
+        match member.pulse.failure().filter(|_| sound) {
+            Some(why) => Err(Fault::passing(format!("pnode {name}: its database takes no writes: {why}"))),
+            None => Ok(Some(found)),
+        }
+    };
+    let checks =
+        stream::iter(ring.pnodes().iter().map(&check).collect_vec()).buffered(AT_ONCE).collect::<Vec<_>>().await;
+    let (mut well, mut unwell) = (BTreeMap::new(), BTreeMap::new());
+    for (pnode, checked) in ring.pnodes().iter().zip(checks) {
+        match checked {
+            Ok(found) => well.extend(found.map(|found| (pnode.name.clone(), found))),
+            Err(fault) => _ = unwell.insert(pnode.name.clone(), fault),
+        }
+    }
+    let now = Timestamp::now();
+    if tidy && sound {
+        let expiries =
+            kept::expiries(&well, claimed, now).into_iter().map(|(pnode, ranges)| (pnode, Change::Expire(ranges)));
+        _ = shards.direct_all(ring.version(), expiries.collect_vec()).await;
+        abandoned::quarantine_abandoned(control, ring.id()).await?;
+    }
+    let rewinds = shards.members.iter().filter_map(|(pnode, member)| {
+        let rewind = member.pulse.rewind.as_ref().filter(|rewind| now.duration_since(rewind.to) < REWIND_SHOWN_FOR)?;
+        Some(format!("pnode {pnode}: {rewind}"))
+    });
+    Ok(Survey { unwell, warnings: rewinds.chain(kept::delays(&well, now)).collect() })
+}

@@ -1,0 +1,208 @@
+//! One manager's hold on one operation. Everything that it writes is conditional on the epoch and
+//! the turn that it last saw, so once it has been replaced it can record nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+
+use super::meter::{Meter, Pace};
+use crate::{
+    control::{
+        context::Control,
+        fleet::shards::Shards,
+        rules::{
+            claims::{Claim, Wants, blocker},
+            fault::Stop,
+            operation::{Memo, Order},
+        },
+        store::{
+            claims,
+            operations::{self, Record},
+            rings::{self, Note, RingRow},
+        },
+    },
+    placement::{Backend, Edit, PointRange, Ring},
+    postgres::Connection,
+    protocol::{
+        ApiError,
+        operation::{OperationId, Tuning},
+    },
+};
+
+pub struct Job {
+    pub control: Arc<Control>,
+    pub id: OperationId,
+    pub ring_name: String,
+    pub ring_id: String,
+    pub backend: Backend,
+    pub order: Option<Order>,
+    pub tuning: Tuning,
+    pub pace: Pace,
+    pub meter: Meter,
+    record: Mutex<Record>,
+}
+
+/// A transaction that holds the ring still, in order to issue its next version.
+pub struct RingChange {
+    pub transaction: Connection,
+    pub row: RingRow,
+    pub ring: Arc<Ring>,
+}
+
+impl Job {
+    pub async fn new(control: &Arc<Control>, record: Record) -> Result<Self, ApiError> {
+        let (shown, (_, ring)) = (&record.shown, control.ring(&record.shown.ring).await?);
+        Ok(Self {
+            control: Arc::clone(control),
+            id: shown.id,
+            ring_name: shown.ring.clone(),
+            ring_id: record.ring_id.clone(),
+            backend: ring.backend(),
+            order: record.order,
+            tuning: shown.tuning,
+            pace: Pace::new(shown.tuning.max_rows_per_second),
+            meter: Meter::new(shown.progress.clone(), shown.detail.clone()),
+            record: Mutex::new(record),
+        })
+    }
+
+    pub fn record(&self) -> Record {
+        self.record.lock().clone()
+    }
+
+    pub fn memo(&self) -> Memo {
+        self.record.lock().memo.clone()
+    }
+
+    /// Changes the memo that is stored when the job stops.
+    pub fn remember(&self, memo: Memo) {
+        self.record.lock().memo = memo;
+    }
+
+    /// Stops here if a person has asked for that. A job calls this wherever stopping is safe.
+    pub fn heed(&self) -> Result<(), Stop> {
+        match self.order {
+            Some(Order::Pause) => Err(Stop::Paused("paused".into())),
+            Some(Order::Cancel) => Err(Stop::Cancelled),
+            None => Ok(()),
+        }
+    }
+
+    pub async fn ring(&self) -> Result<Arc<Ring>, ApiError> {
+        Ok(self.control.ring(&self.ring_name).await?.1)
+    }
+
+    pub async fn ring_row(&self) -> Result<RingRow, ApiError> {
+        rings::find(&self.control.database.connect().await?, &self.ring_name)
+            .await?
+            .ok_or_else(|| rings::not_found(&self.ring_name))
+    }
+
+    pub async fn shards(&self) -> Result<Shards, ApiError> {
+        Shards::of(&self.control, self.ring().await?).await
+    }
+
+    async fn hold_row(&self, transaction: &Connection) -> Result<(), Stop> {
+        operations::still_owned(transaction, &self.record()).await?.then_some(()).ok_or(Stop::Replaced)
+    }
+
+    pub async fn begin(&self) -> Result<Connection, Stop> {
+        let transaction = self.control.database.begin().await?;
+        self.hold_row(&transaction).await.map(|()| transaction)
+    }
+
+    pub async fn begin_on_ring(&self) -> Result<RingChange, Stop> {
+        let transaction = self.control.database.begin().await?;
+        let (row, ring) = self.control.lock_ring(&transaction, &self.ring_name).await?.ok_or(Stop::Replaced)?;
+        self.hold_row(&transaction).await.map(|()| RingChange { transaction, row, ring })
+    }
+
+    async fn take_turn(&self, transaction: &Connection, memo: &Memo) -> Result<(), Stop> {
+        let taken =
+            operations::take_turn(transaction, &self.record(), memo, &self.meter.progress(), &self.meter.detail())
+                .await?;
+        taken.then_some(()).ok_or(Stop::Replaced)
+    }
+
+    fn took_turn(&self, memo: Memo) {
+        let mut record = self.record.lock();
+        (record.turn, record.memo) = (record.turn + 1, memo);
+    }
+
+    pub async fn commit(&self, transaction: Connection, memo: Memo) -> Result<(), Stop> {
+        self.take_turn(&transaction, &memo).await?;
+        transaction.commit().await?;
+        self.took_turn(memo);
+        Ok(())
+    }
+
+    pub async fn save(&self, memo: Memo) -> Result<(), Stop> {
+        self.commit(self.control.database.begin().await?, memo).await
+    }
+
+    pub async fn commit_version(
+        &self,
+        change: RingChange,
+        edit: Edit,
+        summary: &str,
+        memo: Memo,
+    ) -> Result<Arc<Ring>, Stop> {
+        let RingChange { transaction, row, ring } = change;
+        self.take_turn(&transaction, &memo).await?;
+        let next = rings::advance(
+            &transaction,
+            &row,
+            &ring,
+            edit,
+            Note { summary, operation: Some(self.id), author: &self.record().author() },
+        )
+        .await?;
+        transaction.commit().await?;
+        self.took_turn(memo);
+        Ok(self.control.rings.put(next))
+    }
+
+    /// Waits until the operation holds these ranges, in place of any that it held before.
+    pub async fn claim(&self, ranges: &[PointRange]) -> Result<(), Stop> {
+        self.claim_all(Wants::from([(self.ring_id.clone(), ranges.to_vec())])).await
+    }
+
+    pub async fn claim_all(&self, wants: Wants) -> Result<(), Stop> {
+        let (mut news, mut queued) = (self.control.news.subscribe(), false);
+        loop {
+            // While it must wait, it only looks, and takes no lock.
+            let mut waits_for = if queued {
+                blocker(&claims::all(&self.control.database.connect().await?).await?, self.id, &wants)
+            } else {
+                None
+            };
+            if waits_for.is_none() {
+                let transaction = self.begin().await?;
+                let queue = claims::lock(&transaction).await?;
+                if queue.contains(&Claim { operation: self.id, wants: wants.clone(), granted: true }) {
+                    return Ok(());
+                }
+                waits_for = blocker(&queue, self.id, &wants);
+                claims::put(&transaction, self.id, &wants, waits_for.is_none()).await?;
+                transaction.commit().await?;
+                queued = true;
+            }
+            let Some(other) = waits_for else { return Ok(()) };
+            self.meter.say(format!("waiting for operation {other}, which has claimed some of the same vnodes"));
+            _ = tokio::time::timeout(Duration::from_millis(500), news.changed()).await;
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    /// Claims what `need` asks of the ring, again if that has changed by the time it is granted.
+    pub async fn claim_for(&self, need: impl Fn(&Ring) -> Vec<PointRange>) -> Result<Arc<Ring>, Stop> {
+        let mut wanted = need(&*self.ring().await?);
+        loop {
+            self.claim(&wanted).await?;
+            let ring = self.ring().await?;
+            if std::mem::replace(&mut wanted, need(&ring)) == wanted {
+                return Ok(ring);
+            }
+        }
+    }
+}

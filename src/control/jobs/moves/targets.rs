@@ -1,0 +1,85 @@
+//! A move does not count on its targets keeping their commits, so it asks them what they still have.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use itertools::Itertools;
+
+use crate::{
+    control::{
+        fleet::shards::Shards,
+        rules::{
+            fault::Fault,
+            step::Task,
+            wave::{Leg, Wave},
+        },
+    },
+    placement::{PointRange, coalesce},
+    protocol::{
+        fence::Hold,
+        operation::{HoldCode, Phase},
+        shard::Inspection,
+    },
+};
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+async fn inspect(shards: &Shards, wave: &Wave) -> Result<BTreeMap<String, Inspection>, Fault> {
+    shards.inspect_all(&wave.legs.iter().map(|leg| &*leg.to).unique().collect_vec(), TIMEOUT).await
+}
+
+/// Before the commit, a target that refuses because it has gone back needs no person, only a new copy.
+pub async fn explain(shards: &Shards, wave: &Wave, task: Task, fault: Fault) -> Fault {
+    let is_refusal = matches!(fault.hold, Some(HoldCode::FenceMismatch | HoldCode::ForeignIdentity));
+    let is_for_target =
+        matches!(task, Task::Receive | Task::Transfer | Task::Recompare | Task::Drain | Task::Seal | Task::Confirm);
+    if !is_refusal || !is_for_target || wave.phase >= Phase::Committed {
+        return fault;
+    }
+    let found = match inspect(shards, wave).await {
+        Ok(found) => found,
+        // The next attempt meets the refusal again, if it is a lasting one.
+        Err(silence) if silence.hold.is_none() => return silence,
+        Err(_) => return fault,
+    };
+    let has_forgotten = |leg: &&Leg| {
+        let Inspection { identity, fence, .. } = &found[&leg.to];
+        let mut standings = fence.within(leg.range).map(|interval| interval.standing);
+        identity.current().is_none()
+            || (task != Task::Receive
+                && standings.any(|standing| !standing.hold.serves() && standing.copy != Some(wave.copy)))
+    };
+    wave.legs.iter().find(has_forgotten).map_or(fault, |leg| {
+        Fault::lost_copy(format!("the database of pnode {} has lost commits, so {} is copied again", leg.to, leg.range))
+    })
+}
+
+/// The ranges that the targets and all their standbys have, which their sources may purge.
+pub async fn secured(shards: &Shards, wave: &Wave) -> Result<Vec<PointRange>, Fault> {
+    let found = match inspect(shards, wave).await {
+        Err(fault) if fault.hold.is_none() => return Ok(vec![]),
+        found => found?,
+    };
+    for leg in &wave.legs {
+        if let Some(lost) =
+            found[&leg.to].fence.within(leg.range).find(|interval| interval.standing.hold != Hold::Owned)
+        {
+            let message =
+                format!("pnode {}: it has opened {}, and its fence is now {}", leg.to, lost.range, lost.standing.hold);
+            return Err(Fault::grave(HoldCode::FenceMismatch, message).on(&leg.to));
+        }
+    }
+    Ok(coalesce(found.values().flat_map(Inspection::secured)))
+}
+
+/// A copy begins by clearing its range, so a vnode may not move back while its old rows are still needed.
+pub fn check_kept_rows(wave: &Wave, found: &BTreeMap<String, Inspection>) -> Result<(), Fault> {
+    let is_too_soon = |leg: &&Leg| {
+        let mut kept = found[&leg.to].fence.within(leg.range).filter(|interval| interval.standing.hold == Hold::Kept);
+        kept.any(|kept| found[&leg.from].unreplicated.iter().any(|range| range.overlaps(kept.range)))
+    };
+    wave.legs.iter().find(is_too_soon).map_or(Ok(()), |Leg { range, from, to, .. }| {
+        Err(Fault::passing(format!(
+            "pnode {to} keeps the rows of {range} until the standbys of pnode {from} have them"
+        )))
+    })
+}

@@ -1,0 +1,161 @@
+//! Runs one operation until it ends, pauses, needs a person or is given to someone else. After a
+//! passing fault it starts again from the record, just as another manager would after a crash.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    control::{
+        context::Control,
+        fleet::restored,
+        jobs::{self, job::Job},
+        rules::{
+            fault::{Fault, Stop},
+            operation::Work,
+        },
+        store::{claims, operations, rings},
+    },
+    protocol::{
+        ApiError, Code,
+        operation::{Held, HoldCode, OperationId, OperationState, Progress},
+    },
+    transport::{Backoff, Complaint},
+};
+
+const REPORT_EVERY: Duration = Duration::from_millis(250);
+
+pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
+    let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
+    let (mut backoff, mut complaint, mut moves_done, mut first) = (new_backoff(), Complaint::default(), 0, true);
+    loop {
+        let outcome = match take_up(&control, id, epoch).await {
+            Ok(None) => return,
+            Err(error) => Err(error.message),
+            Ok(Some(job)) => {
+                let job = Arc::new(job);
+                let outcome = attempt(&job, std::mem::take(&mut first)).await;
+                if std::mem::replace(&mut moves_done, job.meter.progress().moves_done) < moves_done {
+                    backoff = new_backoff();
+                }
+                outcome
+            }
+        };
+        complaint.note(&format!("go on with operation {id}"), &outcome);
+        if outcome.is_ok() {
+            return;
+        }
+        backoff.wait().await;
+    }
+}
+
+async fn take_up(control: &Arc<Control>, id: OperationId, epoch: i64) -> Result<Option<Job>, ApiError> {
+    let record = operations::get(&control.database.connect().await?, id).await;
+    match record {
+        Ok(record) if record.shown.epoch == epoch => Job::new(control, record).await.map(Some),
+        Err(error) if error.code != Code::NotFound => Err(error),
+        _ => Ok(None),
+    }
+}
+
+/// An error is a passing fault.
+async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), String> {
+    let work = async {
+        if first {
+            restored::halt_if_restored(&job.control, &job.ring_name).await?;
+        }
+        job.ring_row().await?.head.check_running()?;
+        jobs::run(job).await
+    };
+    let result = {
+        // A task of its own, since it may wait for a lock that the work holds.
+        let _reporter = AbortOnDropHandle::new(tokio::spawn(report(Arc::clone(job))));
+        work.await
+    };
+    let stopped = match result {
+        Ok(detail) => stop(job, OperationState::Done, &detail, None).await,
+        Err(Stop::Paused(detail)) => stop(job, OperationState::Paused, &detail, None).await,
+        Err(Stop::Cancelled) => stop(job, OperationState::Cancelled, "cancelled", None).await,
+        Err(Stop::Fault(Fault { hold: Some(code), message, pnode, .. })) => {
+            let held =
+                Held { code, since: jiff::Timestamp::now(), next_command: next_command(job, code, pnode.as_deref()) };
+            stop(job, OperationState::Held, &message, Some(held)).await
+        }
+        Err(other) => Err(other),
+    };
+    match stopped {
+        Err(Stop::Fault(fault)) => {
+            job.meter.say(format!("waiting: {}", fault.message));
+            _ = publish(job, false).await;
+            Err(fault.message)
+        }
+        // The manager starts it again if it is still ours.
+        _ => Ok(()),
+    }
+}
+
+fn next_command(job: &Job, code: HoldCode, pnode: Option<&str>) -> String {
+    let ring = if job.ring_name == crate::protocol::topology::DEFAULT_RING {
+        String::new()
+    } else {
+        format!(" --ring {}", job.ring_name)
+    };
+    match (code, pnode) {
+        (HoldCode::ForeignIdentity | HoldCode::ShardRestored | HoldCode::FenceMismatch, Some(pnode)) => {
+            format!("ringway pnode recover {pnode}{ring}")
+        }
+        (HoldCode::ControlRestored, _) => format!("ringway ring recover FILE{ring}"),
+        (HoldCode::IllegalTransition, _) => format!("ringway operation cancel {}", job.id),
+        _ => format!("ringway operation resume {}", job.id),
+    }
+}
+
+async fn publish(job: &Job, advanced: bool) -> Result<(), ApiError> {
+    operations::report(
+        &job.control.database.connect().await?,
+        &job.record(),
+        &job.meter.progress(),
+        &job.meter.detail(),
+        advanced,
+    )
+    .await
+}
+
+async fn report(job: Arc<Job>) {
+    let reading = || (job.meter.detail(), job.meter.progress());
+    let mut last = reading();
+    loop {
+        tokio::time::sleep(REPORT_EVERY).await;
+        let now = reading();
+        let advanced = now.1.fraction > last.1.fraction || now.1.rows_copied > last.1.rows_copied;
+        if (advanced || now.0 != last.0) && publish(&job, advanced).await.is_ok() {
+            last = now;
+        }
+    }
+}
+
+async fn stop(job: &Job, state: OperationState, detail: &str, held: Option<Held>) -> Result<(), Stop> {
+    let (transaction, record, detail) =
+        (job.begin_on_ring().await?.transaction, job.record(), &detail.replace('\0', ""));
+    let (done, progress) = (state == OperationState::Done, job.meter.progress());
+    let progress = Progress {
+        rows_per_second: 0,
+        eta_seconds: done.then_some(0),
+        fraction: if done { 1.0 } else { progress.fraction },
+        ..progress
+    };
+    operations::take_turn(&transaction, &record, &record.memo, &progress, detail).await?;
+    operations::stop(&transaction, job.id, state, detail, held).await?;
+    if record.memo.wave.is_none() && !record.memo.keeps_claim && !matches!(record.work, Work::Recover { .. }) {
+        claims::release(&transaction, job.id).await?;
+    }
+    match record.work {
+        Work::Topology { .. } | Work::Clone { .. } if done => rings::settle(&transaction, &job.ring_id).await?,
+        Work::Delete if done => rings::delete(&transaction, &job.ring_id).await?,
+        _ => {}
+    }
+    operations::announce(&transaction, job.id, &format!("operation_{state}")).await?;
+    transaction.commit().await?;
+    tracing::info!(operation = job.id.0, %state, detail);
+    Ok(())
+}

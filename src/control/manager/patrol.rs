@@ -1,0 +1,50 @@
+//! The primary surveys its group's rings, and records each change in a pnode's health.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde_json::json;
+
+use crate::{
+    control::{
+        context::Control,
+        fleet::survey::survey,
+        metrics::UNWELL,
+        store::{events, rings},
+    },
+    protocol::{ApiError, operation::HoldCode},
+};
+
+/// By ring and pnode.
+pub type Troubles = BTreeMap<(String, String), Option<HoldCode>>;
+
+pub fn stand_down(known: &mut Troubles) {
+    known.clear();
+    UNWELL.reset();
+}
+
+/// Surveys the `store` rings of this group, and adds an event for each change in a pnode's health.
+pub async fn patrol(control: &Arc<Control>, known: &mut Troubles) -> Result<(), ApiError> {
+    let (names, mut now) =
+        (rings::names_in_group(&control.database.connect().await?, &control.settings.group).await?, Troubles::new());
+    for ring in names {
+        for (pnode, fault) in survey(control, &ring, true).await?.unwell {
+            if known.get(&(ring.clone(), pnode.clone())) != Some(&fault.hold) {
+                tracing::warn!(ring, "{}", fault.message);
+                events::append(
+                    &control.database.connect().await?,
+                    "pnode_unwell",
+                    json!({"ring": ring, "pnode": pnode, "code": fault.hold, "message": fault.message}),
+                )
+                .await?;
+            }
+            now.insert((ring.clone(), pnode), fault.hold);
+        }
+    }
+    for (ring, pnode) in known.keys().filter(|key| !now.contains_key(key)) {
+        events::append(&control.database.connect().await?, "pnode_well", json!({"ring": ring, "pnode": pnode})).await?;
+    }
+    UNWELL.reset();
+    now.keys().for_each(|(ring, pnode)| UNWELL.with_label_values(&[ring, pnode]).set(1.0));
+    *known = now;
+    Ok(())
+}

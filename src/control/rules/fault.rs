@@ -1,0 +1,74 @@
+//! Why an attempt at an operation stopped, and whether waiting may mend that.
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::{ApiError, Code, operation::HoldCode};
+
+/// Something that went wrong, and whether it takes a person.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fault {
+    /// `None` if waiting may mend it.
+    pub hold: Option<HoldCode>,
+    pub message: String,
+    pub pnode: Option<String>,
+    /// The wave's copy has lost commits, and has to be made again.
+    #[serde(default)]
+    pub spoils_copy: bool,
+}
+
+impl Fault {
+    pub fn passing(message: impl Into<String>) -> Self {
+        Self { hold: None, message: message.into(), pnode: None, spoils_copy: false }
+    }
+
+    pub fn lost_copy(message: impl Into<String>) -> Self {
+        Self { spoils_copy: true, ..Self::passing(message) }
+    }
+
+    pub fn grave(code: HoldCode, message: impl Into<String>) -> Self {
+        Self { hold: Some(code), ..Self::passing(message) }
+    }
+
+    pub fn on(self, pnode: &str) -> Self {
+        Self { pnode: self.pnode.or(Some(pnode.to_owned())), ..self }
+    }
+}
+
+impl From<ApiError> for Fault {
+    fn from(error: ApiError) -> Self {
+        let hold = match error.code {
+            Code::ForeignIdentity => Some(HoldCode::ForeignIdentity),
+            // If we have been replaced, we will find that we cannot record the hold.
+            Code::FenceMismatch | Code::StaleCommand => Some(HoldCode::FenceMismatch),
+            Code::ShardRestored => Some(HoldCode::ShardRestored),
+            Code::ControlRestored => Some(HoldCode::ControlRestored),
+            Code::DiskFull => Some(HoldCode::DiskFull),
+            Code::IllegalTransition => Some(HoldCode::IllegalTransition),
+            Code::Internal | Code::BadRequest => Some(HoldCode::Unexpected),
+            _ => None,
+        };
+        Self { hold, message: error.message, pnode: None, spoils_copy: false }
+    }
+}
+
+/// Why a job returned before its end.
+#[derive(Debug)]
+pub enum Stop {
+    /// The operation has a new epoch.
+    Replaced,
+    Paused(String),
+    Cancelled,
+    Fault(Fault),
+}
+
+impl<E: Into<ApiError>> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Fault(error.into().into())
+    }
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault)
+    }
+}

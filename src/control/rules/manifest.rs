@@ -1,0 +1,63 @@
+//! The list of an export's parts, with the length and checksum of each.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    placement::{PointRange, RingVersion, coalesce},
+    protocol::{self},
+};
+
+const FORMAT: u32 = 1;
+
+pub const MANIFEST: &str = "manifest.json";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Part {
+    pub file: String,
+    pub rows: u64,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    pub format: u32,
+    pub ring: String,
+    pub ring_version: RingVersion,
+    pub ranges: Vec<PointRange>,
+    /// In all, so that a part cannot go missing from the list unnoticed.
+    pub rows: u64,
+    pub parts: Vec<Part>,
+}
+
+impl Manifest {
+    pub fn new(ring: &str, ring_version: RingVersion, ranges: &[PointRange], parts: Vec<Part>) -> Self {
+        Self {
+            format: FORMAT,
+            ring: ring.into(),
+            ring_version,
+            ranges: ranges.to_vec(),
+            rows: parts.iter().map(|part| part.rows).sum(),
+            parts,
+        }
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            format: u32,
+        }
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let damaged = |error| format!("{MANIFEST} is damaged: {error}");
+        match serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.format {
+            FORMAT => {}
+            other => return Err(format!("it has format {other}, and this release reads format {FORMAT}")),
+        }
+        let manifest: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        manifest.parts.iter().try_for_each(|part| protocol::check_name("file", &part.file))?;
+        if manifest.parts.iter().try_fold(0u64, |rows, part| rows.checked_add(part.rows)) != Some(manifest.rows) {
+            return Err(format!("the parts in {MANIFEST} do not add up to its {} rows", manifest.rows));
+        }
+        Ok(Self { ranges: coalesce(manifest.ranges), ..manifest })
+    }
+}

@@ -1,0 +1,166 @@
+//! Starts operations on ranges. What is checked here is checked again by the job, once it holds its claim.
+
+use std::{collections::HashSet, sync::Arc};
+
+use super::{create::NewRing, current::Present};
+use crate::{
+    control::{
+        context::Control,
+        fleet::restored,
+        rules::{
+            operation::Work,
+            transitions::{check_mergeable, check_transition, widened},
+        },
+        store::{
+            operations::{self, New, Record},
+            rings::Author,
+            sessions,
+        },
+    },
+    placement::{Backend, PointRange, Ring, VnodeId, coalesce, reshape, transitions::Condition},
+    postgres::Connection,
+    protocol::{
+        ApiError, Code,
+        operation::{OperationId, OperationRequest, Tuning},
+    },
+};
+
+fn invalid(problem: impl Into<String>) -> ApiError {
+    Code::InvalidOperation.because(problem)
+}
+
+fn ranges_of(ring: &Ring, vnodes: &[VnodeId]) -> Result<Vec<PointRange>, ApiError> {
+    let mut wanted: HashSet<_> = vnodes.iter().collect();
+    let ranges = coalesce(ring.vnodes().filter(|vnode| wanted.remove(&vnode.entry.id)).map(|vnode| vnode.range));
+    match wanted.into_iter().min() {
+        Some(missing) => Err(invalid(format!("ring {} has no vnode {missing}", ring.name()))),
+        None if ranges.is_empty() => Err(invalid("the list of vnodes is empty")),
+        None => Ok(ranges),
+    }
+}
+
+fn selection(
+    ring: &Ring,
+    vnodes: Option<Vec<VnodeId>>,
+    range: Option<PointRange>,
+) -> Result<Vec<PointRange>, ApiError> {
+    match (vnodes, range) {
+        (Some(_), Some(_)) => Err(invalid("give vnodes or range, not both")),
+        (Some(vnodes), None) => ranges_of(ring, &vnodes),
+        (None, range) => Ok(vec![range.unwrap_or(PointRange::ALL)]),
+    }
+}
+
+fn require_store(ring: &Ring, what: &str) -> Result<(), ApiError> {
+    (ring.backend() == Backend::Store)
+        .then_some(())
+        .ok_or_else(|| invalid(format!("ringway holds no data for an http ring, so there is nothing to {what}")))
+}
+
+async fn work_for(
+    control: &Control,
+    db: &Connection,
+    ring: &Ring,
+    request: OperationRequest,
+) -> Result<Work, ApiError> {
+    Ok(match request {
+        OperationRequest::Verify {} => Work::Verify,
+        OperationRequest::Split { vnode, at } => {
+            let range = ranges_of(ring, &[vnode])?[0];
+            check_transition(ring, &[range], Condition::Splitting)?;
+            let cut = at.or(reshape::middle(range)).filter(|at| range.contains(*at) && *at != range.start);
+            Work::Split {
+                vnode,
+                halve: at.is_none(),
+                at: cut.ok_or_else(|| {
+                    invalid(format!(
+                        "vnode {vnode} covers {range}, and can only be split at a point of it after its first"
+                    ))
+                })?,
+            }
+        }
+        OperationRequest::Merge { vnodes } => match ranges_of(ring, &vnodes)?[..] {
+            [range] if ring.vnodes_in(range).nth(1).is_some() => {
+                check_mergeable(ring, range).map(|()| Work::Merge { range })?
+            }
+            _ => {
+                return Err(invalid(
+                    "a merge needs two or more vnodes that are next to each other; `ringway ring show --vnodes` lists \
+                     them in order",
+                ));
+            }
+        },
+        OperationRequest::SetState { vnodes, range, state } => {
+            let ranges = selection(ring, vnodes, range)?;
+            if let Some(whole) = widened(ring, &ranges).into_iter().find(|whole| !ranges.contains(whole)) {
+                return Err(invalid(format!(
+                    "the range must be whole vnodes, such as {whole}; split a vnode to get another edge"
+                )));
+            }
+            check_transition(ring, &ranges, state.into())?;
+            Work::SetState { ranges, mode: state }
+        }
+        OperationRequest::Export { name, vnodes, range } => {
+            let ranges = require_store(ring, "export").and(selection(ring, vnodes, range))?;
+            check_transition(ring, &ranges, Condition::Exporting)?;
+            let same_name =
+                |record: &Record| matches!(&record.work, Work::Export { name: other, .. } if *other == name);
+            if control.archive(&name)?.0.exists() || operations::unfinished(db, None).await?.iter().any(same_name) {
+                return Err(Code::Conflict.because(format!("there is already an export {name}; choose another name")));
+            }
+            Work::Export { name, ranges }
+        }
+        OperationRequest::Import { name } => {
+            require_store(ring, "import")?;
+            let manifest =
+                control.archive(&name)?.manifest().map_err(|problem| invalid(format!("export {name}: {problem}")))?;
+            check_transition(ring, &manifest.ranges, Condition::Importing).map(|()| Work::Import { name })?
+        }
+        OperationRequest::Delete { confirm } => {
+            if confirm != ring.name() {
+                return Err(invalid(format!(
+                    "this destroys all of the ring's objects; to go on, set confirm to its name, {}",
+                    ring.name()
+                )));
+            }
+            if let Some(proxy) = sessions::proxies(db, ring.id()).await?.iter().find(|proxy| proxy.live) {
+                return Err(
+                    Code::Conflict.because(format!("proxy {} is live; stop every proxy of the ring first", proxy.id))
+                );
+            }
+            if let Some(other) = operations::unfinished(db, Some(ring.id())).await?.first() {
+                return Err(Code::OperationRunning
+                    .because(format!("operation {} is not finished; wait for it, or cancel it", other.shown.id)));
+            }
+            Work::Delete
+        }
+        OperationRequest::Clone { .. } => return Err(invalid("a clone belongs to its new ring")),
+    })
+}
+
+pub async fn start(
+    control: &Arc<Control>,
+    name: &str,
+    request: OperationRequest,
+    tuning: Tuning,
+    author: &Author,
+) -> Result<OperationId, ApiError> {
+    restored::await_verdict(control, name).await?;
+    if let OperationRequest::Clone { into, topology } = &request {
+        let (head, source) = control.ring(name).await?;
+        head.check_control()?;
+        require_store(&source, "clone").and(check_transition(&source, &[PointRange::ALL], Condition::Exporting))?;
+        return NewRing::clone_of(&source, into, topology)?.create(control, tuning, author).await;
+    }
+    let transaction = control.database.begin().await?;
+    let present = Present::lock(control, &transaction, name).await?;
+    present.check_open()?;
+    let work = work_for(control, &transaction, &present.ring, request).await?;
+    let id = operations::insert(
+        &transaction,
+        New { ring_id: present.ring.id(), work, tuning, author, warnings: &[], moves_total: 0 },
+    )
+    .await?;
+    operations::announce(&transaction, id, "operation_started").await?;
+    transaction.commit().await.map(|()| id)
+}

@@ -1,0 +1,32 @@
+//! What all threads of a proxy share.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
+
+use super::{limits::Room, traffic::Recent};
+use crate::{client::feed::Feed, transport::server::Server};
+
+pub(crate) struct Settings {
+    pub controls: Vec<String>,
+    pub ring: String,
+    pub cache_dir: Option<PathBuf>,
+    pub threads: usize,
+    pub hold_timeout: Duration,
+    pub upstream_timeout: Duration,
+}
+
+pub struct Proxy {
+    pub settings: Settings,
+    pub server: Server,
+    pub feed: Arc<Feed>,
+    pub access_log: bool,
+    pub held_reads: AtomicU64,
+    pub held_writes: AtomicU64,
+    /// For the large documents of all requests under way.
+    pub bodies: Room,
+    /// One for each thread.
+    pub traffic: Vec<Recent>,
+}

@@ -1,0 +1,45 @@
+//! One request, its connection, and the id that follows it to the shard.
+
+use std::{net::IpAddr, sync::Arc, time::Instant};
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::{view::Placed, worker::Worker};
+
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+const MAX_TRACE_BYTES: usize = 128;
+
+/// One connection.
+pub struct Client {
+    pub worker: Arc<Worker>,
+    pub ip: IpAddr,
+    /// The same, as text.
+    pub address: String,
+}
+
+/// One request.
+pub struct Context<'a> {
+    pub client: &'a Client,
+    pub started: Instant,
+    pub placed: Option<Placed>,
+}
+
+fn usable<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok().filter(|text| (1..=MAX_TRACE_BYTES).contains(&text.len()) && !text.contains(' '))
+}
+
+/// Gives the request an id if its client did not.
+pub fn identify(headers: &mut HeaderMap) -> Option<HeaderValue> {
+    if usable(headers, &REQUEST_ID).is_none() {
+        headers.insert(REQUEST_ID, hex::encode(fastrand::u64(..).to_be_bytes()).try_into().ok()?);
+    }
+    headers.get(REQUEST_ID).cloned()
+}
+
+/// What a shard logs of a request.
+pub fn trace(headers: &HeaderMap) -> String {
+    let id = usable(headers, &REQUEST_ID).unwrap_or_default();
+    usable(headers, &const { HeaderName::from_static("traceparent") })
+        .map_or_else(|| id.to_owned(), |parent| format!("{id} {parent}"))
+}

@@ -1,0 +1,98 @@
+//! The routes that are about the proxy itself.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use axum::{Router, extract::State, response::IntoResponse, routing::get};
+use http::Method;
+use jiff::Timestamp;
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::{
+    protocol::{
+        ApiError, Code,
+        status::{ProxyStatus, StatusWait, Traffic},
+    },
+    proxy::{
+        context::Proxy,
+        metrics::{HELD, POLL_AGE, RING_VERSION},
+        worker::no_ring,
+    },
+    transport::{
+        guard::Access,
+        metrics,
+        web::{self, Json, Query, Ready},
+    },
+};
+
+pub const PATHS: [&str; 6] = ["/status", "/refresh", "/ready", "/metrics", "/status/traffic", "/status/ring"];
+
+type Shared = State<Arc<Proxy>>;
+
+pub fn access(_: &Method, _: &str) -> Access {
+    Access::Read
+}
+
+/// The proxy's part of the OpenAPI document, and its data routes.
+pub(crate) fn openapi() -> (utoipa::openapi::OpenApi, serde_json::Value) {
+    let (schemas, data_routes) = super::reference::data_routes();
+    (documented().into_openapi().merge_from(schemas), data_routes)
+}
+
+fn documented() -> OpenApiRouter<Arc<Proxy>> {
+    OpenApiRouter::new().routes(routes!(refresh))
+}
+
+pub fn router(proxy: Arc<Proxy>) -> Router {
+    Router::from(documented())
+        .route("/status", get(status))
+        .route(
+            "/status/traffic",
+            get(async |proxy: Shared| {
+                Json(Traffic { samples: proxy.traffic.iter().flat_map(|recent| recent.rates()).collect() })
+            }),
+        )
+        .route(
+            "/status/ring",
+            get(async |proxy: Shared| {
+                proxy.feed.current().map(|ring| ring.encode()).ok_or_else(|| no_ring(proxy.feed.ring_name()))
+            }),
+        )
+        .route("/ready", get(ready))
+        .route("/metrics", get(scrape))
+        .with_state(proxy)
+}
+
+async fn status(proxy: Shared, Query(wait): Query<StatusWait>) -> Json<ProxyStatus> {
+    Json(proxy.feed.status(wait, || proxy.held_writes.load(Relaxed)).await)
+}
+
+/// Polls control now, and answers as `/status` does.
+#[utoipa::path(
+    post, path = "/refresh", tag = "proxy",
+    responses((status = 200, description = "The proxy's status", body = ProxyStatus))
+)]
+async fn refresh(proxy: Shared) -> Result<Json<ProxyStatus>, ApiError> {
+    proxy
+        .feed
+        .poll(Duration::ZERO)
+        .await
+        .map_err(|error| Code::Unavailable.because(format!("cannot refresh the ring: {error}")))?;
+    Ok(status(proxy, Query(StatusWait::default())).await)
+}
+
+async fn ready(proxy: Shared) -> Result<Json<Ready>, ApiError> {
+    proxy.feed.current().map(|_| web::ready()).ok_or_else(|| no_ring(proxy.feed.ring_name()))
+}
+
+async fn scrape(proxy: Shared) -> impl IntoResponse {
+    let status = proxy.feed.status(StatusWait::default(), || proxy.held_writes.load(Relaxed)).await;
+    HELD.with_label_values(&["write"]).set(status.held_writes as f64);
+    HELD.with_label_values(&["read"]).set(proxy.held_reads.load(Relaxed) as f64);
+    RING_VERSION.with_label_values(&[&status.ring]).set(status.ring_version.0 as f64);
+    let last_poll = status.last_poll_at.unwrap_or(status.process.start_time);
+    POLL_AGE.with_label_values(&[&status.ring]).set(Timestamp::now().duration_since(last_poll).as_secs_f64());
+    metrics::render("proxy")
+}

@@ -1,0 +1,176 @@
+//! Forwards any request on an `http` ring to the owner of its key, streamed both ways. The request
+//! keeps its view of the ring until the answer has ended, which is what a barrier waits for.
+
+use std::{borrow::Cow, sync::Arc, time::Instant};
+
+use http::{Method, Request, Response, request::Parts};
+use http_body_util::{Either, Full};
+use hyper::body::{Body as _, Incoming};
+use percent_encoding::percent_decode_str;
+
+use super::{
+    body::Body,
+    exchange::{Download, Exchange, Trouble},
+};
+use crate::{
+    client::retry,
+    placement::{
+        Point, Ring,
+        rule::{self, KeyRule},
+    },
+    protocol::{
+        ApiError, Code,
+        batch::Refusal,
+        path::{self, Resource},
+    },
+    proxy::{
+        context::Proxy,
+        hold::{Hold, Refused},
+        request::Context,
+        upstream::{
+            framing::Framing,
+            head::{self, Answer, Hop},
+            pnode::Upstream,
+        },
+        view::View,
+    },
+    transport::let_others_catch_up,
+};
+
+fn point(ring: &Ring, head: &Parts) -> Result<Point, ApiError> {
+    let no_key =
+        |expected: &str| Code::InvalidKey.because(format!("the request has no key: this ring expects {expected}"));
+    let (hash, path) = (ring.header().hash, head.uri.path());
+    if !path.starts_with('/') {
+        return Err(no_key("a path"));
+    }
+    match &ring.header().key {
+        Some(KeyRule::Header(name)) => {
+            let mut values = head.headers.get_all(name).into_iter();
+            match (values.next(), values.next()) {
+                (Some(value), None) if !value.is_empty() => Ok(hash.point(value.as_bytes())),
+                _ => Err(no_key(&format!("one {name} header"))),
+            }
+        }
+        Some(KeyRule::Path) => Ok(hash.point(&Cow::from(percent_decode_str(path)))),
+        Some(KeyRule::Parent) => Ok(hash.point(rule::parent(&path::decode(path)?).as_bytes())),
+        Some(KeyRule::MantaParent) => Ok(hash.point(rule::manta_parent(&path::decode(path)?).as_bytes())),
+        Some(KeyRule::Template(_)) | None => match path::resource(path)? {
+            Some(Resource::Key(key)) => Ok(ring.locate(&key).point),
+            _ => Err(no_key("a path such as /ACCOUNT/buckets/BUCKET or /ACCOUNT/buckets/BUCKET/objects/NAME")),
+        },
+    }
+}
+
+pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Result<Response<Body>, ApiError> {
+    let (worker, proxy) = (&context.client.worker, &context.client.worker.proxy);
+    let (head, body) = request.into_parts();
+    let mut view = worker.view()?;
+    let (point, writes) =
+        (point(&view.ring, &head)?, !matches!(head.method, Method::GET | Method::HEAD | Method::OPTIONS));
+    proxy.traffic[worker.number].note(point, context.started);
+
+    let credentials = &proxy.server.credentials;
+    let hop = head::Hop {
+        client: &context.client.address,
+        tls: credentials.serves_tls(),
+        authorization_is_ours: credentials.has_tokens(),
+    };
+    let length = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
+    let mut outgoing =
+        Outgoing { head, hop, length, body: (length != Some(0)).then_some(body), writes, now: context.started };
+    // A waiting request's body stays in its socket.
+    let mut hold = Hold::new(proxy, context.started, writes, 0);
+    loop {
+        let (found, routed) = (view.ring.locate_point(point), view.ring.version());
+        let upstream = &context.placed.insert(view.place(&found)).upstream;
+        let (refusal, by_ring) = match retry::gate(&found.entry, routed, writes) {
+            Err(refusal) => (refusal, true),
+            Ok(()) => match send(proxy, &view, upstream, &mut outgoing).await {
+                Ok(response) => return Ok(response),
+                Err(Failure::Unsent(why)) => (Refusal::Unavailable(why), false),
+                Err(Failure::Final(error)) => return Err(error),
+            },
+        };
+        drop(view);
+        hold.wait(Refused { refusal, routed, upstream: Arc::clone(upstream), by_ring }).await?;
+        (view, outgoing.now) = (worker.view()?, std::time::Instant::now());
+    }
+}
+
+pub struct Outgoing<'a> {
+    pub head: Parts,
+    pub hop: Hop<'a>,
+    pub length: Option<u64>,
+    pub body: Option<Incoming>,
+    pub writes: bool,
+    pub now: Instant,
+}
+
+pub enum Failure {
+    Unsent(String),
+    Final(ApiError),
+}
+
+pub async fn send(
+    proxy: &Proxy,
+    view: &Arc<View>,
+    upstream: &Arc<Upstream>,
+    outgoing: &mut Outgoing<'_>,
+) -> Result<Response<Body>, Failure> {
+    let servers = &upstream.servers;
+    let (mut link, mut may_repeat) = (servers.take_idle(outgoing.now), !outgoing.writes && outgoing.body.is_none());
+    let (mut exchange, Answer { status, mut framing, keep_alive }) = loop {
+        let mut link = match link.take() {
+            Some(link) => link,
+            None => Box::pin(servers.dial(proxy)).await.map_err(Failure::Unsent)?,
+        };
+        link.used_at = link.used_at.max(outgoing.now);
+        head::write_request(
+            &mut link.output,
+            &outgoing.head,
+            &outgoing.hop,
+            &servers.origins[link.origin].authority,
+            outgoing.length,
+        );
+        let mut exchange = Exchange {
+            link,
+            upload: outgoing.body.take(),
+            chunked: outgoing.length.is_none(),
+            sent: false,
+            reusable: true,
+        };
+        let_others_catch_up().await;
+        let error = match exchange.answer(proxy, &mut outgoing.head).await {
+            Ok(answer) => break (exchange, answer),
+            Err(Trouble::Client) => return Err(Failure::Final(Code::BadRequest.because("the body was cut short"))),
+            Err(Trouble::Closed) if std::mem::take(&mut may_repeat) => continue,
+            Err(Trouble::Closed) => Code::OutcomeUnknown.because("it closed the connection"),
+            Err(Trouble::Garbled(why)) => Code::OutcomeUnknown.because(why),
+            Err(Trouble::Silence) => Code::Timeout.because("nothing moved for the whole of --upstream-timeout"),
+        };
+        servers.pass_over(exchange.link.origin);
+        return Err(Failure::Final(
+            error.about(format_args!("pnode {} may or may not have applied the request", upstream.pnode.name)),
+        ));
+    };
+
+    exchange.reusable &= keep_alive;
+    let body = match framing {
+        Framing::Length(length) if length <= exchange.link.input.len() as u64 => {
+            let whole = framing.take(&mut exchange.link.input).ok().flatten().unwrap_or_default();
+            exchange.finish(servers);
+            Either::Left(Full::new(whole))
+        }
+        _ => Either::Right(Either::Left(Box::new(Download {
+            exchange: Some(exchange),
+            framing,
+            upstream: Arc::clone(upstream),
+            _view: Arc::clone(view),
+        }))),
+    };
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    *response.headers_mut() = std::mem::take(&mut outgoing.head.headers);
+    Ok(response)
+}

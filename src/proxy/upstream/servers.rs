@@ -1,0 +1,99 @@
+//! Connections to a pnode that is one of the user's own servers.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    task::{Context, Poll, Waker},
+    time::Instant,
+};
+
+use bytes::BytesMut;
+use parking_lot::Mutex;
+use tokio::time::Sleep;
+
+use crate::{
+    proxy::context::Proxy,
+    transport::{
+        pool::REUSE_WITHIN,
+        stream::{Origin, Stream},
+    },
+};
+
+pub const HEAD_BUFFER_BYTES: usize = 8 << 10;
+
+pub struct Link {
+    pub stream: Stream,
+    pub input: BytesMut,
+    pub output: BytesMut,
+    /// Which of the pnode's URLs it leads to.
+    pub origin: usize,
+    pub used_at: Instant,
+    /// Kept between requests, since putting a timer off is cheaper than setting one.
+    pub deadline: Pin<Box<Sleep>>,
+}
+
+impl Link {
+    pub fn poll_fill(&mut self, context: &mut Context<'_>, room: usize) -> Poll<io::Result<usize>> {
+        if self.input.capacity() - self.input.len() < room / 4 {
+            self.input.reserve(room);
+        }
+        tokio_util::io::poll_read_buf(Pin::new(&mut self.stream), context, &mut self.input)
+    }
+}
+
+/// A pnode's addresses, and the idle connections to them.
+pub struct Servers {
+    pub origins: Vec<Origin>,
+    pub preferred: AtomicUsize,
+    #[expect(clippy::vec_box, reason = "a link is moved several times in each request")]
+    pub idle: Mutex<Vec<Box<Link>>>,
+}
+
+impl Servers {
+    pub fn new(urls: &[String]) -> Self {
+        Self {
+            origins: urls.iter().map(|url| Origin::new(url)).collect(),
+            preferred: AtomicUsize::new(0),
+            idle: Mutex::default(),
+        }
+    }
+
+    pub fn take_idle(&self, now: Instant) -> Option<Box<Link>> {
+        let (mut idle, preferred) = (self.idle.lock(), self.preferred.load(Relaxed));
+        if idle.first().is_some_and(|link| now - link.used_at >= REUSE_WITHIN) {
+            idle.retain(|link| now - link.used_at < REUSE_WITHIN);
+        }
+        // Anything to read on an idle connection means that the server has closed it.
+        let mut links = std::iter::from_fn(|| idle.pop())
+            .filter(|link| link.origin == preferred && now - link.used_at < REUSE_WITHIN);
+        links.find_map(|mut link| {
+            link.poll_fill(&mut Context::from_waker(Waker::noop()), HEAD_BUFFER_BYTES).is_pending().then_some(link)
+        })
+    }
+
+    pub fn pass_over(&self, origin: usize) {
+        _ = self.preferred.compare_exchange(origin, (origin + 1) % self.origins.len(), Relaxed, Relaxed);
+    }
+
+    pub async fn dial(&self, proxy: &Proxy) -> Result<Box<Link>, String> {
+        let (first, mut why) = (self.preferred.load(Relaxed), String::new());
+        for origin in (0..self.origins.len()).map(|offset| (first + offset) % self.origins.len()) {
+            match self.origins[origin].dial(&proxy.server.credentials).await {
+                Ok(stream) => {
+                    return Ok(Box::new(Link {
+                        stream,
+                        input: BytesMut::new(),
+                        output: BytesMut::new(),
+                        origin,
+                        used_at: Instant::now(),
+                        deadline: Box::pin(tokio::time::sleep(proxy.settings.upstream_timeout)),
+                    }));
+                }
+                Err(error) => why = error,
+            }
+            self.pass_over(origin);
+        }
+        Err(why)
+    }
+}

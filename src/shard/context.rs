@@ -1,0 +1,27 @@
+//! What every part of a shard process shares.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{
+    batch::{Reader, Writer},
+    store::Store,
+};
+use crate::{
+    protocol::ApiError,
+    transport::{batcher::Batcher, endpoints::Directory},
+};
+
+pub struct Shard {
+    pub id: String,
+    pub store: Arc<Store>,
+    pub reads: Arc<Batcher<Reader>>,
+    pub writes: Arc<Batcher<Writer>>,
+    pub directory: Directory,
+    pub access_log: bool,
+    pub health: Mutex<Result<(), ApiError>>,
+    /// Hurries the purge.
+    pub chores: Notify,
+}
