@@ -19,7 +19,7 @@ use crate::{
 async fn next_chunk(session: &Session, ring: &mut Ring, start: Point) -> Result<Chunk, ApiError> {
     let (mut backoff, since) = (Backoff::default(), Instant::now());
     loop {
-        match bulk::scan(&session.directory, ring, PointRange { start, end: Point::MAX }, 5000).await {
+        match bulk::scan(&session.clients, ring, PointRange { start, end: Point::MAX }, 5000).await {
             Err(error)
                 if since.elapsed() < PATIENCE
                     && !matches!(

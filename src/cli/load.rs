@@ -87,13 +87,13 @@ async fn write(session: &Session, ring: &mut Ring, batch: Batch) -> Result<Vec<(
         batch.into_iter().rev().unique_by(|(_, write)| write.key.clone()).unzip();
     let (mut refused, mut backoff, since) = (vec![], Backoff::default(), Instant::now());
     while !writes.is_empty() {
-        let outcomes = bulk::write(&session.directory, ring, &writes, None).await;
+        let outcomes = bulk::write(&session.clients, ring, &writes, None).await;
         let mut again = vec![];
         for ((number, write), outcome) in numbers.into_iter().zip(writes).zip(outcomes) {
             let pnode = || ring.locate(&write.key).pnode.name();
             match outcome {
                 Outcome::Refused(refusal @ (Refusal::ReadOnly(_) | Refusal::Disabled(_)))
-                    if !retry::is_passing(&refusal, ring.version()) =>
+                    if !retry::is_transient(&refusal, ring.version()) =>
                 {
                     refused.push((number, refusal))
                 }

@@ -25,7 +25,7 @@ use crate::{
         guard::Access,
         server::{self, Server},
         shutdown::Shutdown,
-        web::Site,
+        web::Service,
     },
 };
 
@@ -196,13 +196,13 @@ impl Serving {
     }
 
     /// `admin` is where control reaches the process, if that is not its main address.
-    fn site(
+    fn service(
         self,
         role: &str,
         common: &Common,
         more_tokens: Vec<(Access, TokenSource)>,
         admin: Option<SocketAddr>,
-    ) -> Result<Site> {
+    ) -> Result<Service> {
         self.start_logging()?;
         let mut sources = common.sources();
         let has_full_token = !sources.tokens.is_empty();
@@ -245,7 +245,7 @@ impl Serving {
             max_connections: self.max_connections,
             client_timeout: self.client_timeout,
         };
-        Ok(Site {
+        Ok(Service {
             server,
             listener,
             registration,
@@ -280,12 +280,12 @@ pub(super) async fn control(arguments: ControlArguments, common: &Common) -> Res
         export_dir: export_dir.map(std::path::absolute).transpose()?,
     };
     let database = storage.database(&control::SCHEMA)?;
-    control::run(serving.site("control", common, vec![], None)?, database, settings).await.map_err(Error::msg)
+    control::run(serving.service("control", common, vec![], None)?, database, settings).await.map_err(Error::msg)
 }
 
 pub(super) async fn shard(arguments: ShardArguments, common: &Common) -> Result<()> {
     let database = arguments.storage.database(&shard::SCHEMA)?;
-    shard::run(arguments.serving.site("shard", common, vec![], None)?, database, arguments.storage.pool_size.into())
+    shard::run(arguments.serving.service("shard", common, vec![], None)?, database, arguments.storage.pool_size.into())
         .await
         .map_err(Error::msg)
 }
@@ -304,7 +304,7 @@ fn default_cache_dir(id: &str) -> Result<PathBuf> {
 pub(super) async fn proxy(arguments: ProxyArguments, common: &Common) -> Result<()> {
     let (controls, admin) = (common.controls()?, arguments.admin_listen.map(bind).transpose()?);
     let data_tokens = token_sources(Access::Data, &arguments.data_token, &arguments.data_token_file).collect();
-    let site = arguments.serving.site(
+    let service = arguments.serving.service(
         "proxy",
         common,
         data_tokens,
@@ -314,7 +314,7 @@ pub(super) async fn proxy(arguments: ProxyArguments, common: &Common) -> Result<
         controls,
         ring: common.ring.clone(),
         cache_dir: (!arguments.no_cache)
-            .then(|| arguments.cache_dir.map_or_else(|| default_cache_dir(&site.registration.id), Ok))
+            .then(|| arguments.cache_dir.map_or_else(|| default_cache_dir(&service.registration.id), Ok))
             .transpose()?,
         threads: arguments.threads.map_or_else(
             || std::thread::available_parallelism().map_or(1, usize::from),
@@ -323,5 +323,5 @@ pub(super) async fn proxy(arguments: ProxyArguments, common: &Common) -> Result<
         hold_timeout: arguments.hold_timeout,
         upstream_timeout: arguments.upstream_timeout,
     };
-    proxy::run(site, admin, settings).await.map_err(Error::msg)
+    proxy::run(service, admin, settings).await.map_err(Error::msg)
 }

@@ -19,7 +19,7 @@ use crate::{
     },
     transport::{
         credentials::{Credentials, Sources, TokenSource},
-        endpoints::{Call, Directory},
+        endpoints::{Call, Clients},
         guard::Access,
         tls::TlsFiles,
     },
@@ -88,7 +88,7 @@ impl Common {
 
 pub(super) struct Session {
     pub control: ControlClient,
-    pub directory: Directory,
+    pub clients: Clients,
     pub json: bool,
 }
 
@@ -97,7 +97,7 @@ impl Session {
         let credentials = Credentials::load(common.sources()).map_err(Error::msg)?;
         let control = ControlClient::new(&common.controls()?, &common.ring, &credentials);
         control.endpoints.prefer_ready().await;
-        Ok(Self { control, directory: Directory::new(Arc::clone(&credentials)), json: common.json })
+        Ok(Self { control, clients: Clients::new(Arc::clone(&credentials)), json: common.json })
     }
 
     pub fn path(&self, rest: &str) -> String {

@@ -11,23 +11,18 @@ use crate::{
         batch::{Outcome, Read, Write},
         shard::{Chunk, Pull},
     },
-    transport::endpoints::Directory,
+    transport::endpoints::Clients,
 };
 
 pub(crate) const CHUNK_ROWS: usize = 2000;
 pub(crate) const CHUNK_BYTES: usize = 4 << 20;
 
 /// The first rows of `range`, in order of point.
-pub(crate) async fn scan(
-    directory: &Directory,
-    ring: &Ring,
-    range: PointRange,
-    max_rows: u32,
-) -> Result<Chunk, ApiError> {
+pub(crate) async fn scan(clients: &Clients, ring: &Ring, range: PointRange, max_rows: u32) -> Result<Chunk, ApiError> {
     let found = ring.locate_point(range.start);
     let same_owner = ring.vnodes_in(range).take(1 << 14).take_while(|vnode| vnode.entry.slot == found.entry.slot);
     let end = same_owner.last().map_or(range.end, |vnode| vnode.range.end.min(range.end));
-    let shard = ShardClient::of(directory, ring, found.pnode);
+    let shard = ShardClient::of(clients, ring, found.pnode);
     let pull = Pull {
         to: shard.address.clone(),
         range: PointRange { start: range.start, end },
@@ -41,7 +36,7 @@ pub(crate) async fn scan(
 
 /// Sends each owner its share of the items, and gives their outcomes in the order of the items.
 async fn scatter<T, F: Future<Output = Vec<Outcome>>>(
-    directory: &Directory,
+    clients: &Clients,
     ring: &Ring,
     items: impl Iterator<Item = (Point, T)>,
     send: impl Fn(ShardClient, Vec<T>) -> F,
@@ -50,25 +45,25 @@ async fn scatter<T, F: Future<Output = Vec<Outcome>>>(
         items.enumerate().map(|(at, (point, item))| (ring.locate_point(point).index, (at, item))).into_group_map();
     let sends = shares.into_iter().map(|(owner, share)| {
         let (positions, items): (Vec<_>, Vec<_>) = share.into_iter().unzip();
-        let outcomes = send(ShardClient::of(directory, ring, &ring.pnodes()[owner]), items);
+        let outcomes = send(ShardClient::of(clients, ring, &ring.pnodes()[owner]), items);
         async move { positions.into_iter().zip(outcomes.await) }
     });
     join_all(sends).await.into_iter().flatten().sorted_by_key(|(at, _)| *at).map(|(_, outcome)| outcome).collect()
 }
 
 /// Gives an outcome for each key, in order.
-pub(crate) async fn read(directory: &Directory, ring: &Ring, keys: &[&Key]) -> Vec<Outcome> {
+pub(crate) async fn read(clients: &Clients, ring: &Ring, keys: &[&Key]) -> Vec<Outcome> {
     let reads = keys.iter().map(|key| (key.point(), Read { key: (*key).clone(), trace: String::new() })).collect_vec();
-    scatter(directory, ring, reads.into_iter(), |shard, reads| async move { shard.read(reads).await }).await
+    scatter(clients, ring, reads.into_iter(), |shard, reads| async move { shard.read(reads).await }).await
 }
 
 /// Gives an outcome for each write, in order. Writes to one key apply in order too.
 pub(crate) async fn write(
-    directory: &Directory,
+    clients: &Clients,
     ring: &Ring,
     writes: &[Write],
     under: Option<RingVersion>,
 ) -> Vec<Outcome> {
     let writes = writes.iter().map(|write| (write.key.point(), write.clone())).collect_vec();
-    scatter(directory, ring, writes.into_iter(), |shard, writes| async move { shard.write(writes, under).await }).await
+    scatter(clients, ring, writes.into_iter(), |shard, writes| async move { shard.write(writes, under).await }).await
 }

@@ -19,7 +19,7 @@ use crate::{
         cluster::{Poll, Registration},
         status::{ProxyStatus, RingSource, Status, StatusPnode, StatusWait},
     },
-    transport::{Backoff, Complaint},
+    transport::{Backoff, FailureLog},
 };
 
 /// Short, so that a control that hangs is left long before the session would expire.
@@ -92,13 +92,13 @@ impl Feed {
     }
 
     pub async fn follow(self: Arc<Self>) {
-        let (mut backoff, mut complaint, mut wait) = (Backoff::default(), Complaint::default(), Duration::ZERO);
+        let (mut backoff, mut failures, mut wait) = (Backoff::default(), FailureLog::default(), Duration::ZERO);
         loop {
             if wait.is_zero() {
                 self.control.endpoints.prefer_ready().await;
             }
             let polled = self.poll(wait).await;
-            complaint.note(&format!("follow ring {}", self.control.ring), &polled);
+            failures.note(&format!("follow ring {}", self.control.ring), &polled);
             if polled.is_ok() {
                 (backoff, wait) = (Backoff::default(), LONG_POLL);
             } else {

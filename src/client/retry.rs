@@ -16,7 +16,7 @@ pub(crate) fn gate(entry: &Entry, version: RingVersion, writes: bool) -> Result<
 }
 
 /// Whether waiting may help a request that was routed under `routed`.
-pub(crate) fn is_passing(refusal: &Refusal, routed: RingVersion) -> bool {
+pub(crate) fn is_transient(refusal: &Refusal, routed: RingVersion) -> bool {
     match refusal {
         Refusal::Moving | Refusal::NotOwner | Refusal::Unavailable(_) => true,
         // If our ring is the newer, the order has been lifted and the fence is about to follow.
@@ -34,5 +34,5 @@ pub(crate) fn give_up(refusal: &Refusal, routed: RingVersion, pnode: &str) -> Ap
         Refusal::NotOwner | Refusal::Quarantined | Refusal::Unavailable(_) => Code::PnodeUnavailable,
     };
     let error = code.because(format!("nothing was applied on pnode {pnode}: {refusal}"));
-    if is_passing(refusal, routed) || code == Code::Overloaded { error } else { error.lasting() }
+    if is_transient(refusal, routed) || code == Code::Overloaded { error } else { error.lasting() }
 }

@@ -13,7 +13,7 @@ use crate::{
         shard::{Inspect, Inspection},
         wire::Wire,
     },
-    transport::endpoints::{Call, Directory, Endpoints},
+    transport::endpoints::{Call, Clients, Endpoints},
 };
 
 const READ_TIMEOUT: Duration = Duration::from_secs(4);
@@ -26,15 +26,15 @@ pub(crate) struct ShardClient {
 }
 
 impl ShardClient {
-    pub fn new(directory: &Directory, address: Addressee, urls: &[String]) -> Self {
-        Self { address, endpoints: directory.at(urls) }
+    pub fn new(clients: &Clients, address: Addressee, urls: &[String]) -> Self {
+        Self { address, endpoints: clients.at(urls) }
     }
 
-    pub fn of(directory: &Directory, ring: &Ring, pnode: &Pnode) -> Self {
-        Self::new(directory, Addressee { ring_id: ring.id().to_owned(), pnode: pnode.name.clone() }, &pnode.urls)
+    pub fn of(clients: &Clients, ring: &Ring, pnode: &Pnode) -> Self {
+        Self::new(clients, Addressee { ring_id: ring.id().to_owned(), pnode: pnode.name.clone() }, &pnode.urls)
     }
 
-    fn blame(&self, error: ApiError) -> ApiError {
+    fn name_pnode(&self, error: ApiError) -> ApiError {
         error.about(format_args!("pnode {}", self.address.pnode))
     }
 
@@ -48,7 +48,7 @@ impl ShardClient {
         self.endpoints
             .fetch(&Call::post(path).json(body).timeout(timeout).repeatable())
             .await
-            .map_err(|error| self.blame(error))
+            .map_err(|error| self.name_pnode(error))
     }
 
     /// The same, with a binary answer.
@@ -57,8 +57,8 @@ impl ShardClient {
             .endpoints
             .send(&Call::post(path).json(body).timeout(WRITE_TIMEOUT).repeatable())
             .await
-            .map_err(|error| self.blame(error))?;
-        T::decode(response.into_body()).map_err(|error| self.blame(Code::Other.because(error.to_string())))
+            .map_err(|error| self.name_pnode(error))?;
+        T::decode(response.into_body()).map_err(|error| self.name_pnode(Code::Other.because(error.to_string())))
     }
 
     pub async fn inspect(&self, request: &Inspect, timeout: Duration) -> Result<Inspection, ApiError> {

@@ -20,7 +20,7 @@ use crate::{
     placement::Ring,
     postgres::{Connection, Database},
     protocol::{ApiError, Code, cluster::Registration},
-    transport::{endpoints::Directory, shutdown::Shutdown},
+    transport::{endpoints::Clients, shutdown::Shutdown},
 };
 
 pub(crate) struct Settings {
@@ -40,10 +40,10 @@ pub struct Control {
     /// A connection of its own, so that a busy pool cannot cost the session.
     pub heartbeat: Database,
     pub standby: Database,
-    pub directory: Directory,
+    pub clients: Clients,
     pub rings: RingCache,
-    /// Something may have changed in the database.
-    pub news: watch::Sender<()>,
+    /// Wakes the manager's loops on a NOTIFY, so that they need not wait for their next poll.
+    pub wake_loops: watch::Sender<()>,
     pub is_primary: AtomicBool,
     pub health: Mutex<Result<(), ApiError>>,
     pub shutdown: Shutdown,

@@ -61,11 +61,12 @@ pub async fn update(control: &Control) -> Result<(), ApiError> {
                 .with_label_values(&[ring, state.into()])
                 .set(own().filter(|record| record.shown.state == state).count() as f64);
         }
-        for wave in own().filter_map(|record| record.memo.wave.as_ref()) {
+        for wave in own().filter_map(|record| record.checkpoint.wave.as_ref()) {
             MOVES.with_label_values(&[ring, wave.phase.into()]).add(wave.size() as f64);
         }
-        let frozen = own()
-            .filter_map(|record| Some(record.now.duration_since(record.memo.wave.as_ref()?.frozen_at?).as_secs_f64()));
+        let frozen = own().filter_map(|record| {
+            Some(record.now.duration_since(record.checkpoint.wave.as_ref()?.frozen_at?).as_secs_f64())
+        });
         OLDEST_READ_ONLY.with_label_values(&[ring]).set(frozen.fold(0.0, f64::max));
         STALLED.with_label_values(&[ring]).set(
             own()

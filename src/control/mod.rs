@@ -24,8 +24,8 @@ use crate::{
     postgres::Database,
     protocol::Code,
     transport::{
-        endpoints::Directory,
-        web::{self, Site},
+        endpoints::Clients,
+        web::{self, Service},
     },
 };
 
@@ -34,29 +34,29 @@ pub(crate) use context::Settings;
 pub(crate) use jobs::moves::contract as webhook_contract;
 pub(crate) use store::SCHEMA;
 
-pub(crate) async fn run(site: Site, database: Database, settings: Settings) -> Result<(), String> {
+pub(crate) async fn run(service: Service, database: Database, settings: Settings) -> Result<(), String> {
     let control = Arc::new(Control {
         settings,
-        me: site.registration.clone(),
+        me: service.registration.clone(),
         incarnation: uuid::Uuid::new_v4().to_string(),
         heartbeat: database.reserved(),
         standby: database.any_host(),
         database,
-        directory: Directory::new(Arc::clone(&site.server.credentials)),
+        clients: Clients::new(Arc::clone(&service.server.credentials)),
         rings: RingCache::default(),
-        news: watch::Sender::default(),
+        wake_loops: watch::Sender::default(),
         is_primary: AtomicBool::default(),
         health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
-        shutdown: site.server.shutdown.clone(),
+        shutdown: service.server.shutdown.clone(),
     });
-    let router = site.guard(api::router(Arc::clone(&control)), api::access);
+    let router = service.guard(api::router(Arc::clone(&control)), api::access);
     let manage = async {
         control.shutdown.leaving.run_until_cancelled(manager::run(&control)).await.transpose()?;
         manager::session::hand_over(&control).await;
         Ok(())
     };
     let serve = async {
-        web::serve(site.server, site.listener, router).await;
+        web::serve(service.server, service.listener, router).await;
         Ok(())
     };
     tokio::try_join!(manage, serve).map(drop)

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{Database, DbError, locks::MIGRATION};
 use crate::{
     protocol::explain,
-    transport::{Backoff, Complaint},
+    transport::{Backoff, FailureLog},
 };
 
 pub(crate) struct Schema {
@@ -28,7 +28,7 @@ pub(crate) struct Schema {
 #[derive(Debug, thiserror::Error)]
 enum MigrateError {
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     /// Waiting won't help.
     #[error("{0}")]
     Unusable(String),
@@ -36,7 +36,7 @@ enum MigrateError {
 
 impl From<tokio_postgres::Error> for MigrateError {
     fn from(error: tokio_postgres::Error) -> Self {
-        Self::Passing(DbError::from(error).to_string())
+        Self::Transient(DbError::from(error).to_string())
     }
 }
 
@@ -44,7 +44,8 @@ impl Database {
     async fn direct(&self) -> Result<(Client, AbortOnDropHandle<Result<(), tokio_postgres::Error>>), MigrateError> {
         let connect =
             tokio::time::timeout(Duration::from_secs(10), self.target.config.connect(self.target.tls.clone()));
-        let (client, link) = connect.await.map_err(|_| MigrateError::Passing("PostgreSQL did not answer".into()))??;
+        let (client, link) =
+            connect.await.map_err(|_| MigrateError::Transient("PostgreSQL did not answer".into()))??;
         Ok((client, AbortOnDropHandle::new(tokio::spawn(link))))
     }
 
@@ -95,7 +96,7 @@ impl Database {
             .set_migration_table_name(format!("{name}_migrations"))
             .run_async(&mut client)
             .await
-            .map_err(|error| MigrateError::Passing(explain(&error)))?;
+            .map_err(|error| MigrateError::Transient(explain(&error)))?;
         for migration in report.applied_migrations() {
             tracing::info!("applied migration {migration}");
         }
@@ -116,13 +117,13 @@ impl Database {
 
     /// Waits for the database for as long as it takes.
     pub async fn migrate_when_up(&self) -> Result<(), String> {
-        let (mut backoff, mut complaint) = (Backoff::default(), Complaint::default());
+        let (mut backoff, mut failures) = (Backoff::default(), FailureLog::default());
         loop {
             let result = self.migrate().await;
             match result {
                 Ok(()) => return Ok(()),
                 Err(MigrateError::Unusable(why)) => return Err(why),
-                Err(MigrateError::Passing(_)) => complaint.note("use the database yet", &result),
+                Err(MigrateError::Transient(_)) => failures.note("use the database yet", &result),
             }
             backoff.wait().await;
         }

@@ -17,7 +17,7 @@ use crate::{
 )]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub(crate) enum Hold {
+pub(crate) enum RangeState {
     Absent,
     Owned,
     /// Owned, and each write is logged for a copy.
@@ -34,7 +34,7 @@ pub(crate) enum Hold {
     Purging,
 }
 
-impl Hold {
+impl RangeState {
     pub fn serves(self) -> bool {
         matches!(self, Self::Owned | Self::Logging | Self::Frozen | Self::Adopted)
     }
@@ -46,8 +46,9 @@ impl Hold {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Standing {
-    pub hold: Hold,
+pub(crate) struct RangeStatus {
+    #[serde(rename = "hold")]
+    pub state: RangeState,
     pub mode: Mode,
     /// The ring version that last ordered a change.
     pub version: RingVersion,
@@ -59,9 +60,9 @@ pub(crate) struct Standing {
     pub until: Option<Timestamp>,
 }
 
-impl Standing {
+impl RangeStatus {
     const NEW: Self = Self {
-        hold: Hold::Absent,
+        state: RangeState::Absent,
         mode: Mode::Writable,
         version: RingVersion(0),
         copy: None,
@@ -72,7 +73,7 @@ impl Standing {
     pub fn admit_read(&self) -> Result<(), Refusal> {
         match self.mode {
             _ if sabotage::removed(Safeguard::Fence) => Ok(()),
-            _ if !self.hold.serves() => Err(Refusal::NotOwner),
+            _ if !self.state.serves() => Err(Refusal::NotOwner),
             Mode::Disabled => Err(Refusal::Disabled(self.version)),
             _ => Ok(()),
         }
@@ -80,29 +81,29 @@ impl Standing {
 
     pub fn admit_write(&self, under: Option<RingVersion>) -> Result<(), Refusal> {
         if let Some(version) = under {
-            return (self.hold == Hold::Owned && self.version == version).then_some(()).ok_or(Refusal::NotOwner);
+            return (self.state == RangeState::Owned && self.version == version).then_some(()).ok_or(Refusal::NotOwner);
         }
         self.admit_read()?;
-        match (self.mode, self.hold) {
+        match (self.mode, self.state) {
             _ if sabotage::removed(Safeguard::Fence) => Ok(()),
             (Mode::ReadOnly | Mode::Snapshot, _) => Err(Refusal::ReadOnly(self.version)),
-            (_, Hold::Frozen | Hold::Adopted) => Err(Refusal::Moving),
+            (_, RangeState::Frozen | RangeState::Adopted) => Err(Refusal::Moving),
             _ => Ok(()),
         }
     }
 
     /// The ring version that these rows date from, if they are a whole copy.
     pub fn whole_as_of(&self) -> Option<RingVersion> {
-        self.hold.is_whole().then(|| self.copy.filter(|_| self.hold == Hold::Kept).unwrap_or(self.version))
+        self.state.is_whole().then(|| self.copy.filter(|_| self.state == RangeState::Kept).unwrap_or(self.version))
     }
 
     /// Whether these are kept rows whose time has come.
     pub fn is_due(&self, now: Timestamp) -> bool {
-        self.hold == Hold::Kept && self.until.is_some_and(|until| until <= now)
+        self.state == RangeState::Kept && self.until.is_some_and(|until| until <= now)
     }
 
     pub fn logs_writes(&self) -> bool {
-        self.hold == Hold::Logging && !sabotage::removed(Safeguard::ChangeLog)
+        self.state == RangeState::Logging && !sabotage::removed(Safeguard::ChangeLog)
     }
 
     pub fn brake_ms(&self, now: Timestamp) -> u16 {
@@ -114,12 +115,12 @@ impl Standing {
 pub(crate) struct Interval {
     pub range: PointRange,
     #[serde(flatten)]
-    pub standing: Standing,
+    pub status: RangeStatus,
 }
 
 impl Interval {
-    fn with(self, hold: Hold) -> Self {
-        Self { standing: Standing { hold, until: None, copy: None, ..self.standing }, ..self }
+    fn with(self, state: RangeState) -> Self {
+        Self { status: RangeStatus { state, until: None, copy: None, ..self.status }, ..self }
     }
 }
 
@@ -158,8 +159,8 @@ const BRAKE_LASTS: jiff::SignedDuration = jiff::SignedDuration::from_secs(10);
 
 impl Command {
     /// The one table of legal changes.
-    fn leads(self, from: Hold) -> Option<Hold> {
-        use {Command as C, Hold::*};
+    fn leads(self, from: RangeState) -> Option<RangeState> {
+        use {Command as C, RangeState::*};
         Some(match (self, from) {
             (C::Own(_), Absent) | (C::SetMode(_), Owned) => Owned,
             (C::Log { .. }, Owned | Logging) => Logging,
@@ -181,38 +182,38 @@ impl Command {
     }
 
     /// Whether a range that this command has already reached could be in this state.
-    fn explains(self, hold: Hold) -> bool {
-        use {Command as C, Hold::*};
+    fn explains(self, state: RangeState) -> bool {
+        use {Command as C, RangeState::*};
         match self {
-            C::Own(_) | C::SetMode(_) | C::Reopen | C::Open | C::Assume(_) => hold == Owned,
-            C::Log { .. } => hold == Logging,
-            C::Freeze => hold == Frozen,
-            C::Release => hold == Released,
-            C::Receive(_) => hold == Receiving,
-            C::Seal => hold == Sealed,
-            C::Adopt => hold == Adopted,
-            C::Purge { .. } | C::Discard | C::Disown { .. } | C::Erase => matches!(hold, Kept | Purging | Absent),
+            C::Own(_) | C::SetMode(_) | C::Reopen | C::Open | C::Assume(_) => state == Owned,
+            C::Log { .. } => state == Logging,
+            C::Freeze => state == Frozen,
+            C::Release => state == Released,
+            C::Receive(_) => state == Receiving,
+            C::Seal => state == Sealed,
+            C::Adopt => state == Adopted,
+            C::Purge { .. } | C::Discard | C::Disown { .. } | C::Erase => matches!(state, Kept | Purging | Absent),
         }
     }
 
-    fn apply(self, old: Interval, version: RingVersion, now: Timestamp) -> Result<Standing, ApiError> {
-        let Interval { range, standing: old } = old;
+    fn apply(self, old: Interval, version: RingVersion, now: Timestamp) -> Result<RangeStatus, ApiError> {
+        let Interval { range, status: old } = old;
         let refuse = |code: Code| {
             code.because(format!(
                 "cannot {self} {range} at ring version {version}: its fence is {} as of version {}",
-                old.hold, old.version
+                old.state, old.version
             ))
         };
         let unversioned = sabotage::removed(Safeguard::Version);
         if version < old.version && !unversioned {
             return Err(refuse(Code::StaleCommand));
         }
-        let hold = match self.leads(old.hold) {
-            _ if version == old.version && self.explains(old.hold) => old.hold,
-            Some(hold) if version > old.version || unversioned => hold,
+        let state = match self.leads(old.state) {
+            _ if version == old.version && self.explains(old.state) => old.state,
+            Some(state) if version > old.version || unversioned => state,
             _ => return Err(refuse(Code::FenceMismatch)),
         };
-        let mut new = Standing { hold, mode: old.mode, version, ..Standing::NEW };
+        let mut new = RangeStatus { state, mode: old.mode, version, ..RangeStatus::NEW };
         match self {
             Self::Own(mode) | Self::SetMode(mode) | Self::Assume(mode) => new.mode = mode,
             Self::Receive(mode) => (new.mode, new.copy) = (mode, Some(version)),
@@ -221,17 +222,21 @@ impl Command {
                     (Some(version), brake_ms, (brake_ms > 0).then(|| now + BRAKE_LASTS))
             }
             Self::Freeze | Self::Seal => new.copy = old.copy,
-            _ if hold == old.hold && hold == Hold::Kept => (new.until, new.copy) = (old.until, old.copy),
-            Self::Purge { after_seconds } | Self::Disown { after_seconds } if hold == Hold::Kept => match after_seconds
-            {
-                0 => new.hold = Hold::Purging,
-                _ => {
-                    (new.copy, new.until) = (
-                        Some(old.version),
-                        Some(now.checked_add(std::time::Duration::from_secs(after_seconds)).unwrap_or(Timestamp::MAX)),
-                    )
+            _ if state == old.state && state == RangeState::Kept => (new.until, new.copy) = (old.until, old.copy),
+            Self::Purge { after_seconds } | Self::Disown { after_seconds } if state == RangeState::Kept => {
+                match after_seconds {
+                    0 => new.state = RangeState::Purging,
+                    _ => {
+                        (new.copy, new.until) = (
+                            Some(old.version),
+                            Some(
+                                now.checked_add(std::time::Duration::from_secs(after_seconds))
+                                    .unwrap_or(Timestamp::MAX),
+                            ),
+                        )
+                    }
                 }
-            },
+            }
             _ => {}
         }
         Ok(new)
@@ -239,7 +244,7 @@ impl Command {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Order {
+pub(crate) struct RangeCommand {
     pub range: PointRange,
     pub command: Command,
 }
@@ -250,7 +255,7 @@ pub(crate) struct Fence(Vec<Interval>);
 
 impl Default for Fence {
     fn default() -> Self {
-        Self(vec![Interval { range: PointRange::ALL, standing: Standing::NEW }])
+        Self(vec![Interval { range: PointRange::ALL, status: RangeStatus::NEW }])
     }
 }
 
@@ -277,8 +282,8 @@ impl Fence {
         self.0.partition_point(|interval| interval.range.end < point)
     }
 
-    pub fn at(&self, point: Point) -> &Standing {
-        &self.0[self.index(point)].standing
+    pub fn at(&self, point: Point) -> &RangeStatus {
+        &self.0[self.index(point)].status
     }
 
     /// The intervals that overlap `range`, cut to fit it.
@@ -289,11 +294,11 @@ impl Fence {
     }
 
     pub fn newest_version(&self) -> RingVersion {
-        self.0.iter().map(|interval| interval.standing.version).max().unwrap_or_default()
+        self.0.iter().map(|interval| interval.status.version).max().unwrap_or_default()
     }
 
     /// All of the orders take effect, or none.
-    pub fn apply(&self, version: RingVersion, orders: &[Order], now: Timestamp) -> Result<Self, ApiError> {
+    pub fn apply(&self, version: RingVersion, orders: &[RangeCommand], now: Timestamp) -> Result<Self, ApiError> {
         let mut new = Vec::with_capacity(self.0.len() + 2 * orders.len());
         let mut rest = Some(PointRange::ALL);
         for order in orders.iter().sorted_by_key(|order| order.range) {
@@ -302,7 +307,7 @@ impl Fence {
                 .ok_or_else(|| Code::BadRequest.because("two orders overlap"))?;
             new.extend(open.before(order.range.start).into_iter().flat_map(|gap| self.within(gap)));
             for old in self.within(order.range) {
-                new.push(Interval { standing: order.command.apply(old, version, now)?, ..old });
+                new.push(Interval { status: order.command.apply(old, version, now)?, ..old });
             }
             rest = open.after(order.range.end);
         }
@@ -311,8 +316,8 @@ impl Fence {
     }
 
     /// The ranges whose standing passes a test, in order.
-    pub fn ranges(&self, wanted: impl Fn(&Standing) -> bool) -> Vec<PointRange> {
-        coalesce(self.0.iter().filter(|interval| wanted(&interval.standing)).map(|interval| interval.range))
+    pub fn ranges(&self, wanted: impl Fn(&RangeStatus) -> bool) -> Vec<PointRange> {
+        coalesce(self.0.iter().filter(|interval| wanted(&interval.status)).map(|interval| interval.range))
     }
 
     /// Starts the purge of the kept rows in `ranges` whose time has come.
@@ -320,39 +325,39 @@ impl Fence {
         let ranges = coalesce(ranges.iter().copied());
         let outside = without(PointRange::ALL, &ranges).into_iter().flat_map(|range| self.within(range));
         let inside = ranges.iter().flat_map(|range| self.within(*range));
-        let inside =
-            inside.map(|interval| if interval.standing.is_due(now) { interval.with(Hold::Purging) } else { interval });
+        let inside = inside
+            .map(|interval| if interval.status.is_due(now) { interval.with(RangeState::Purging) } else { interval });
         Self::joined(outside.merge_by(inside, |a, b| a.range < b.range))
     }
 
     /// Ends the purge of `emptied`, if it is still the same purge.
     pub fn purged(&self, emptied: Interval) -> Self {
-        let is_done = |interval: &Interval| *interval == emptied && interval.standing.hold == Hold::Purging;
+        let is_done = |interval: &Interval| *interval == emptied && interval.status.state == RangeState::Purging;
         Self::joined(
-            self.0.iter().map(|interval| if is_done(interval) { interval.with(Hold::Absent) } else { *interval }),
+            self.0.iter().map(|interval| if is_done(interval) { interval.with(RangeState::Absent) } else { *interval }),
         )
     }
 
     fn joined(intervals: impl IntoIterator<Item = Interval>) -> Self {
-        let join = |low: Interval, high: Interval| match low.standing == high.standing {
+        let join = |low: Interval, high: Interval| match low.status == high.status {
             true => Ok(Interval { range: PointRange { start: low.range.start, end: high.range.end }, ..low }),
             false => Err((low, high)),
         };
         Self(intervals.into_iter().coalesce(join).collect())
     }
 
-    /// Checks that all of `range` is in one of `holds`, for the copy that began at `copy`.
-    pub fn admit_copy(&self, range: PointRange, copy: RingVersion, holds: &[Hold]) -> Result<(), ApiError> {
-        let fits = |standing: &Standing| {
-            holds.contains(&standing.hold) && (standing.copy == Some(copy) || sabotage::removed(Safeguard::Version))
+    /// Checks that all of `range` is in one of `states`, for the copy that began at `copy`.
+    pub fn admit_copy(&self, range: PointRange, copy: RingVersion, states: &[RangeState]) -> Result<(), ApiError> {
+        let fits = |status: &RangeStatus| {
+            states.contains(&status.state) && (status.copy == Some(copy) || sabotage::removed(Safeguard::Version))
         };
-        let Some(Interval { range, standing }) = self.within(range).find(|interval| !fits(&interval.standing)) else {
+        let Some(Interval { range, status }) = self.within(range).find(|interval| !fits(&interval.status)) else {
             return Ok(());
         };
-        let code = if standing.version > copy { Code::StaleCommand } else { Code::FenceMismatch };
+        let code = if status.version > copy { Code::StaleCommand } else { Code::FenceMismatch };
         Err(code.because(format!(
             "the copy of version {copy} cannot go on: the fence of {range} is {} as of version {}",
-            standing.hold, standing.version
+            status.state, status.version
         )))
     }
 
@@ -361,7 +366,7 @@ impl Fence {
         if sabotage::removed(Safeguard::Seal) {
             return Ok(());
         }
-        self.admit_copy(range, copy, &[Hold::Receiving])
+        self.admit_copy(range, copy, &[RangeState::Receiving])
     }
 }
 
@@ -373,7 +378,7 @@ mod tests {
     const MIDDLE: PointRange = PointRange { start: Point(100), end: Point(199) };
 
     fn order(fence: &Fence, version: u64, range: PointRange, command: Command) -> Result<Fence, Code> {
-        fence.apply(RingVersion(version), &[Order { range, command }], NOW).map_err(|error| error.code)
+        fence.apply(RingVersion(version), &[RangeCommand { range, command }], NOW).map_err(|error| error.code)
     }
 
     fn after(commands: &[Command]) -> Fence {
@@ -415,7 +420,7 @@ mod tests {
         assert_eq!(kept.expired(&[PointRange::ALL], NOW), kept);
         let upper = PointRange { start: Point(150), end: Point::MAX };
         let purging = kept.expired(&[upper], NOW + jiff::SignedDuration::from_secs(60));
-        assert_eq!([149, 150].map(|point| purging.at(Point(point)).hold), [Hold::Kept, Hold::Purging]);
-        assert_eq!(purging.purged(purging.within(upper).next().unwrap()).at(Point(150)).hold, Hold::Absent);
+        assert_eq!([149, 150].map(|point| purging.at(Point(point)).state), [RangeState::Kept, RangeState::Purging]);
+        assert_eq!(purging.purged(purging.within(upper).next().unwrap()).at(Point(150)).state, RangeState::Absent);
     }
 }

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::{
     batch::Addressee,
-    fence::{Fence, Hold, Order},
+    fence::{Fence, RangeCommand, RangeState},
     object::Row,
     pulse::{ExpectedPulse, Pulse, ShownPulse},
     wire::wire_struct,
@@ -84,7 +84,9 @@ impl Inspection {
     /// The ranges that this database owns, and that a failover would not take from it.
     pub fn secured(&self) -> Vec<PointRange> {
         let unreplicated = coalesce(self.unreplicated.iter().copied());
-        let owned = self.fence.ranges(|standing| matches!(standing.hold, Hold::Owned | Hold::Logging | Hold::Frozen));
+        let owned = self
+            .fence
+            .ranges(|status| matches!(status.state, RangeState::Owned | RangeState::Logging | RangeState::Frozen));
         owned.into_iter().flat_map(|range| without(range, &unreplicated)).collect()
     }
     pub fn newest_version(&self) -> RingVersion {
@@ -110,7 +112,7 @@ pub(crate) enum Change {
         ring: String,
         keep_replaced: bool,
     },
-    Fence(Vec<Order>),
+    Fence(Vec<RangeCommand>),
     /// Recovery: accepts a database that is behind, and keeps it from serving until `Resume`.
     Accept {
         ring: String,

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{limits::Room, traffic::Recent};
+use super::{limits::Quota, traffic::Recent};
 use crate::{client::feed::Feed, transport::server::Server};
 
 pub(crate) struct Settings {
@@ -26,7 +26,7 @@ pub struct Proxy {
     pub held_reads: AtomicU64,
     pub held_writes: AtomicU64,
     /// For the large documents of all requests under way.
-    pub bodies: Room,
+    pub bodies: Quota,
     /// One for each thread.
     pub traffic: Vec<Recent>,
 }

@@ -34,7 +34,7 @@ pub struct Refused {
     pub by_ring: bool,
 }
 
-pub struct Hold<'a> {
+pub struct HeldRequest<'a> {
     proxy: &'a Proxy,
     since: Instant,
     writes: bool,
@@ -42,7 +42,7 @@ pub struct Hold<'a> {
     waiting: Option<Box<(Backoff, Counted<'a>)>>,
 }
 
-impl<'a> Hold<'a> {
+impl<'a> HeldRequest<'a> {
     pub fn new(proxy: &'a Proxy, since: Instant, writes: bool, bytes: usize) -> Self {
         Self { proxy, since, writes, bytes, waiting: None }
     }
@@ -55,12 +55,12 @@ impl<'a> Hold<'a> {
     /// Waits for a version past the one that was refused, so it cannot miss one that came early.
     pub async fn wait(&mut self, Refused { refusal, routed, upstream, by_ring }: Refused) -> Result<(), ApiError> {
         let left = self.proxy.settings.hold_timeout.saturating_sub(self.since.elapsed());
-        if left.is_zero() || !retry::is_passing(&refusal, routed) {
+        if left.is_zero() || !retry::is_transient(&refusal, routed) {
             return Err(retry::give_up(&refusal, routed, &upstream.pnode.name));
         }
-        let _seat = upstream
+        let _reservation = upstream
             .held
-            .seat(self.bytes)
+            .reserve(self.bytes)
             .ok_or_else(|| retry::give_up(&Refusal::Overloaded, routed, &upstream.pnode.name))?;
         let held = if self.writes { &self.proxy.held_writes } else { &self.proxy.held_reads };
         let waiting = self.waiting.get_or_insert_with(|| {

@@ -2,27 +2,27 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-pub struct Room {
+pub struct Quota {
     limits: (usize, usize),
     count: AtomicUsize,
     bytes: AtomicUsize,
 }
 
-impl Room {
+impl Quota {
     pub fn new(count: usize, bytes: usize) -> Self {
         Self { limits: (count, bytes), count: AtomicUsize::new(0), bytes: AtomicUsize::new(0) }
     }
 
-    pub fn seat(&self, bytes: usize) -> Option<Seat<'_>> {
-        let (seat, before) =
-            (Seat(self, bytes), (self.count.fetch_add(1, Relaxed), self.bytes.fetch_add(bytes, Relaxed)));
-        (before.0 < self.limits.0 && before.1 + bytes <= self.limits.1).then_some(seat)
+    pub fn reserve(&self, bytes: usize) -> Option<Reservation<'_>> {
+        let (reservation, before) =
+            (Reservation(self, bytes), (self.count.fetch_add(1, Relaxed), self.bytes.fetch_add(bytes, Relaxed)));
+        (before.0 < self.limits.0 && before.1 + bytes <= self.limits.1).then_some(reservation)
     }
 }
 
-pub struct Seat<'a>(&'a Room, usize);
+pub struct Reservation<'a>(&'a Quota, usize);
 
-impl Drop for Seat<'_> {
+impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         self.0.count.fetch_sub(1, Relaxed);
         self.0.bytes.fetch_sub(self.1, Relaxed);

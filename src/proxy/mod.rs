@@ -20,11 +20,11 @@ use std::{
 
 use tokio::{net::TcpListener, sync::watch};
 
-use self::{context::Proxy, limits::Room, routes::admin, traffic::Recent};
+use self::{context::Proxy, limits::Quota, routes::admin, traffic::Recent};
 use crate::{
     client::{control::ControlClient, feed::Feed},
     placement::RingVersion,
-    transport::web::{self, Site},
+    transport::web::{self, Service},
 };
 
 pub(crate) use context::Settings;
@@ -42,21 +42,25 @@ async fn return_memory(mut versions: watch::Receiver<RingVersion>) {
     }
 }
 
-pub(crate) async fn run(site: Site, admin_listener: Option<TcpListener>, settings: Settings) -> Result<(), String> {
-    let control = ControlClient::new(&settings.controls, &settings.ring, &site.server.credentials);
+pub(crate) async fn run(
+    service: Service,
+    admin_listener: Option<TcpListener>,
+    settings: Settings,
+) -> Result<(), String> {
+    let control = ControlClient::new(&settings.controls, &settings.ring, &service.server.credentials);
     let proxy = Arc::new(Proxy {
-        server: site.server.clone(),
-        feed: Feed::new(control, Some(site.registration.clone()), settings.cache_dir.as_deref()),
-        access_log: site.access_log,
+        server: service.server.clone(),
+        feed: Feed::new(control, Some(service.registration.clone()), settings.cache_dir.as_deref()),
+        access_log: service.access_log,
         held_reads: AtomicU64::default(),
         held_writes: AtomicU64::default(),
-        bodies: Room::new(usize::MAX, MAX_BODIES_BYTES),
+        bodies: Quota::new(usize::MAX, MAX_BODIES_BYTES),
         traffic: (0..settings.threads).map(|_| Recent::default()).collect(),
         settings,
     });
     let following = tokio::spawn(Arc::clone(&proxy.feed).follow());
     tokio::spawn(return_memory(proxy.feed.versions()));
-    let admin = site.guard(admin::router(Arc::clone(&proxy)), admin::access);
+    let admin = service.guard(admin::router(Arc::clone(&proxy)), admin::access);
 
     let on_data_port = admin_listener.is_none().then(|| admin.clone());
     let workers =
@@ -64,12 +68,12 @@ pub(crate) async fn run(site: Site, admin_listener: Option<TcpListener>, setting
     let workers = workers.collect::<Result<Vec<_>, _>>().map_err(|error| format!("cannot start a thread: {error}"))?;
     if let Some(listener) = admin_listener {
         // Barriers must be answered until the last request has ended.
-        let mut server = site.server.clone();
+        let mut server = service.server.clone();
         server.shutdown.draining = Default::default();
         tokio::spawn(web::serve(server, listener, admin));
     }
     let mut turns = workers.iter().cycle();
-    site.server.accept(site.listener, |accepted| _ = turns.next().map(|worker| worker.send(accepted))).await;
+    service.server.accept(service.listener, |accepted| _ = turns.next().map(|worker| worker.send(accepted))).await;
 
     following.abort();
     proxy.feed.leave().await;

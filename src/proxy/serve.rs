@@ -28,9 +28,8 @@ use crate::{
     protocol::ApiError,
     transport::{
         guard::{self, Access},
-        let_others_catch_up,
         server::Accepted,
-        web,
+        web, yield_to_ready_tasks,
     },
 };
 
@@ -72,7 +71,7 @@ async fn answer(client: Arc<Client>, mut request: Request<Incoming>) -> Response
     if let Some(id) = id {
         response.headers_mut().insert(REQUEST_ID, id);
     }
-    let_others_catch_up().await;
+    yield_to_ready_tasks().await;
     response
 }
 

@@ -10,7 +10,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::upstream::pnode::Upstream;
 use crate::{
     placement::{Location, Pnode, PointRange, Ring, Slot, VnodeId},
-    transport::endpoints::Directory,
+    transport::endpoints::Clients,
 };
 
 pub struct View {
@@ -29,7 +29,7 @@ pub struct Placed {
 }
 
 impl View {
-    pub fn new(ring: Arc<Ring>, old: Option<&Self>, directory: &Directory) -> Self {
+    pub fn new(ring: Arc<Ring>, old: Option<&Self>, clients: &Clients) -> Self {
         let upstreams = match old {
             Some(old) if Arc::ptr_eq(old.ring.header(), ring.header()) => Arc::clone(&old.upstreams),
             _ => {
@@ -41,7 +41,7 @@ impl View {
                 let upstream = |pnode: &Pnode| {
                     known
                         .get(&(&pnode.name, &pnode.urls))
-                        .map_or_else(|| Arc::new(Upstream::new(&ring, pnode, directory)), |known| Arc::clone(known))
+                        .map_or_else(|| Arc::new(Upstream::new(&ring, pnode, clients)), |known| Arc::clone(known))
                 };
                 ring.pnodes().iter().map(upstream).collect()
             }

@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 use super::{context::Proxy, view::View};
 use crate::{
     protocol::{ApiError, Code},
-    transport::endpoints::Directory,
+    transport::endpoints::Clients,
 };
 
 pub struct Worker {
     pub proxy: Arc<Proxy>,
     pub number: usize,
-    pub directory: Directory,
+    pub clients: Clients,
     /// The admin routes, unless they have a port of their own.
     pub admin: Option<Router>,
     view: Mutex<Option<Arc<View>>>,
@@ -22,8 +22,8 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(proxy: Arc<Proxy>, number: usize, admin: Option<Router>) -> Self {
-        let directory = Directory::new(Arc::clone(&proxy.server.credentials));
-        Self { proxy, number, directory, admin, view: Mutex::default() }
+        let clients = Clients::new(Arc::clone(&proxy.server.credentials));
+        Self { proxy, number, clients, admin, view: Mutex::default() }
     }
 
     /// The latest ring. A request holds this for as long as it is out, and drops it to wait.
@@ -33,7 +33,7 @@ impl Worker {
             return Ok(Arc::clone(current));
         }
         let ring = feed.current().ok_or_else(|| no_ring(feed.ring_name()))?;
-        let next = Arc::new(View::new(ring, view.as_deref(), &self.directory));
+        let next = Arc::new(View::new(ring, view.as_deref(), &self.clients));
         Ok(Arc::clone(view.insert(next)))
     }
 }

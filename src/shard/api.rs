@@ -18,7 +18,7 @@ use serde::Serialize;
 use super::{
     batch::Addressed,
     context::Shard,
-    directive::obey,
+    directive::apply_directive,
     inspect::{inspect, quarantine_if_behind},
     metrics::{REPLACED, REPLACED_AGE},
     source,
@@ -66,9 +66,7 @@ pub fn router(shard: Arc<Shard>) -> Router {
         .route("/v1/directive", post(direct))
         .route(
             "/v1/step",
-            post(async |shard: Shared, Json(step)| {
-                transfer::step(&shard.store, &shard.directory, &step).await.map(Json)
-            }),
+            post(async |shard: Shared, Json(step)| transfer::step(&shard.store, &shard.clients, &step).await.map(Json)),
         )
         .route("/v1/rows", post(async |shard: Shared, Json(pull)| source::chunk(&shard.store, &pull).await.map(Binary)))
         .route(
@@ -179,7 +177,7 @@ async fn list(shard: Shared, Json(ask): Json<Ask>) -> Result<Binary<Answer>, Api
 
 async fn direct(shard: Shared, Json(directive): Json<Directive>) -> Reply<Confirmed> {
     let store = &shard.store;
-    let changed = store.change(|old, contents| obey(old, contents, &directive, Timestamp::now())).await;
+    let changed = store.change(|old, contents| apply_directive(old, contents, &directive, Timestamp::now())).await;
     match (&changed, &directive.change) {
         (Err(error), _) if error.code == Code::ShardRestored => {
             quarantine_if_behind(store, &directive.expected).await?
@@ -189,7 +187,7 @@ async fn direct(shard: Shared, Json(directive): Json<Directive>) -> Reply<Confir
         }
         _ => {}
     }
-    shard.chores.notify_one();
+    shard.wake_purge.notify_one();
     Ok(Json(Confirmed { serial: changed?.identity.serial }))
 }
 
@@ -199,18 +197,18 @@ async fn probe(shard: Shared, Json(probe): Json<Probe>) -> Reply<Vec<i64>> {
 
 async fn sample(shard: Shared, Json(request): Json<Measure>) -> Reply<Sample> {
     let db = shard.store.database.connect().await?;
-    shard.store.authority(&db).await?.check(&request.to)?;
+    shard.store.shard_state(&db).await?.check(&request.to)?;
     Ok(Json(rows::sample(&db, request.pages).await?))
 }
 
 async fn replaced_page(shard: Shared, Json(query): Json<ReplacedQuery>) -> Reply<Vec<Replaced>> {
     let db = shard.store.database.connect().await?;
-    shard.store.authority(&db).await?.check(&query.to)?;
+    shard.store.shard_state(&db).await?.check(&query.to)?;
     Ok(Json(replaced::page(&db, &query.to.pnode, query.after.as_deref(), query.limit).await?))
 }
 
 async fn replaced_ack(shard: Shared, Json(ack): Json<ReplacedAck>) -> Reply<u64> {
     let db = shard.store.database.connect().await?;
-    shard.store.authority(&db).await?.check(&ack.to)?;
+    shard.store.shard_state(&db).await?.check(&ack.to)?;
     Ok(Json(replaced::remove(&db, &ack.ids).await?))
 }

@@ -9,7 +9,7 @@ use itertools::Itertools;
 
 use super::{
     metrics::{BATCH_SECONDS, BATCH_SIZE},
-    store::{STALE_ATTEMPTS, Store, restless},
+    store::{STALE_ATTEMPTS, Store, fence_keeps_changing},
 };
 use crate::{
     placement::{Key, RingVersion},
@@ -48,19 +48,20 @@ impl Reader {
         max_bytes: i32,
     ) -> Result<Vec<Option<Outcome>>, ApiError> {
         let keys: Vec<&Key> = reads.iter().map(|read| &read.item.key).collect();
-        let mut authority = self.0.last_seen();
+        let mut shard_state = self.0.last_seen();
         for _ in 0..STALE_ATTEMPTS {
-            if let Some(found) = self.0.get(db, &authority, &keys, max_bytes).await? {
-                let judge = |(read, found): (&Addressed<Read>, _)| {
-                    let verdict =
-                        authority.admit(&read.to).and_then(|_| authority.fence.at(read.item.key.point()).admit_read());
+            if let Some(found) = self.0.get(db, &shard_state, &keys, max_bytes).await? {
+                let admit = |(read, found): (&Addressed<Read>, _)| {
+                    let verdict = shard_state
+                        .admit(&read.to)
+                        .and_then(|_| shard_state.fence.at(read.item.key.point()).admit_read());
                     verdict.map_or_else(|refusal| Some(Outcome::Refused(refusal)), |()| found)
                 };
-                return Ok(reads.iter().zip(found).map(judge).collect());
+                return Ok(reads.iter().zip(found).map(admit).collect());
             }
-            authority = self.0.authority(db).await?;
+            shard_state = self.0.shard_state(db).await?;
         }
-        Err(restless())
+        Err(fence_keeps_changing())
     }
 
     async fn read_all(&self, reads: &[Addressed<Read>]) -> Result<Vec<Outcome>, ApiError> {
@@ -101,14 +102,14 @@ impl Writer {
     /// One transaction.
     async fn write(&self, writes: &[&Addressed<Write>]) -> Result<Vec<Outcome>, Failure> {
         let db = self.0.database.connect().await.map_err(|error| Failure::NotStarted(error.into()))?;
-        let mut authority = self.0.last_seen();
+        let mut shard_state = self.0.last_seen();
         for _ in 0..STALE_ATTEMPTS {
-            let judge = |write: &&Addressed<Write>| {
-                authority
+            let admit = |write: &&Addressed<Write>| {
+                shard_state
                     .admit(&write.to)
-                    .and_then(|_| authority.fence.at(write.item.key.point()).admit_write(write.under))
+                    .and_then(|_| shard_state.fence.at(write.item.key.point()).admit_write(write.under))
             };
-            let verdicts = writes.iter().map(judge).collect_vec();
+            let verdicts = writes.iter().map(admit).collect_vec();
             let admitted = writes
                 .iter()
                 .zip(&verdicts)
@@ -116,7 +117,7 @@ impl Writer {
                 .map(|(write, _)| &write.item)
                 .collect_vec();
             // Even a batch of refusals goes to the database, which may know of a newer fence.
-            if let Some(applied) = self.0.put(&db, &authority, &admitted).await.map_err(Failure::Statement)? {
+            if let Some(applied) = self.0.put(&db, &shard_state, &admitted).await.map_err(Failure::Statement)? {
                 let mut applied = applied.into_iter();
                 return Ok(verdicts
                     .into_iter()
@@ -125,9 +126,9 @@ impl Writer {
                     })
                     .collect());
             }
-            authority = self.0.authority(&db).await.map_err(Failure::NotStarted)?;
+            shard_state = self.0.shard_state(&db).await.map_err(Failure::NotStarted)?;
         }
-        Err(Failure::NotStarted(restless()))
+        Err(Failure::NotStarted(fence_keeps_changing()))
     }
 }
 

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use super::{
     SCHEMA,
     batch::{Addressed, Reader, Writer},
-    directive::obey,
+    directive::apply_directive,
     store::{Store, changes},
 };
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     postgres::{Database, Target},
     protocol::{
         batch::{Addressee, Outcome, Read, Write},
-        fence::{Command, Fence, Order},
+        fence::{Command, Fence, RangeCommand},
         shard::{Change, Directive, Expected},
     },
     transport::batcher::Runner,
@@ -53,18 +53,18 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
     let direct = async |version, change| {
         let changed = told.change(|old, contents| {
             let expected = Expected { database_id: old.identity.database_id.clone(), ..Expected::default() };
-            obey(
+            apply_directive(
                 old,
                 contents,
                 &Directive { to: (*to).clone(), expected, version, change, copy: None },
                 Timestamp::UNIX_EPOCH,
             )
         });
-        changed.await.map(|authority| authority.fence.clone())
+        changed.await.map(|shard_state| shard_state.fence.clone())
     };
     direct(RingVersion(1), Change::Join { ring: "r".into(), keep_replaced: false }).await.unwrap();
 
-    let (mut random, mut fence, mut obeyed) =
+    let (mut random, mut fence, mut applied) =
         (fastrand::Rng::with_seed(1), Fence::default(), std::collections::BTreeSet::new());
     for round in 0..1500 {
         use Command::*;
@@ -95,20 +95,22 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
         let interval = fence.intervals()[random.usize(..fence.intervals().len())].range;
         let steps =
             [Release, Freeze, Adopt, Seal, Open, Purge { after_seconds: 9 }, Log { brake_ms: 0 }, Receive(mode)];
-        let mut steps = steps.into_iter().map(|command| Order { range: interval, command });
+        let mut steps = steps.into_iter().map(|command| RangeCommand { range: interval, command });
         let onward = steps.find(|order| fence.apply(version, &[*order], Timestamp::UNIX_EPOCH).is_ok());
         let range = if round > 3 && random.bool() { interval } else { range };
         let order = onward.filter(|_| round > 3 && random.bool());
-        let order = order
-            .unwrap_or(Order { range, command: commands[if round > 3 { random.usize(..commands.len()) } else { 0 }] });
+        let order = order.unwrap_or(RangeCommand {
+            range,
+            command: commands[if round > 3 { random.usize(..commands.len()) } else { 0 }],
+        });
         let expected = fence.apply(version, &[order], Timestamp::UNIX_EPOCH);
         assert_eq!(direct(version, Change::Fence(vec![order])).await, expected);
         let Ok(next) = expected else { continue };
         fence = next;
-        obeyed.insert(order.command.to_string());
+        applied.insert(order.command.to_string());
 
         let (key, db) = (Key::new("a", "b", &round.to_string()).unwrap(), database.connect().await.unwrap());
-        let (standing, point) = (fence.at(key.point()), key.point());
+        let (status, point) = (fence.at(key.point()), key.point());
         let write = Write {
             key: key.clone(),
             doc: Some("1".into()),
@@ -124,11 +126,11 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
             Writer(Arc::clone(&untold)).run(vec![Addressed { to: Arc::clone(&to), under: None, item: write }]).await;
         assert_eq!(
             (refusal(read), refusal(written), &untold.last_seen().fence),
-            (standing.admit_read(), standing.admit_write(None), &fence)
+            (status.admit_read(), status.admit_write(None), &fence)
         );
         let logged = changes::points(&db, PointRange { start: point, end: point }).await.unwrap();
-        assert_eq!(!logged.is_empty(), standing.logs_writes() && standing.admit_write(None).is_ok());
+        assert_eq!(!logged.is_empty(), status.logs_writes() && status.admit_write(None).is_ok());
     }
-    assert_eq!(obeyed.len(), 14, "{obeyed:?}");
+    assert_eq!(applied.len(), 14, "{applied:?}");
     server.wait().unwrap();
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     protocol::ApiError,
-    transport::{batcher::Batcher, endpoints::Directory},
+    transport::{batcher::Batcher, endpoints::Clients},
 };
 
 pub struct Shard {
@@ -19,9 +19,9 @@ pub struct Shard {
     pub store: Arc<Store>,
     pub reads: Arc<Batcher<Reader>>,
     pub writes: Arc<Batcher<Writer>>,
-    pub directory: Directory,
+    pub clients: Clients,
     pub access_log: bool,
     pub health: Mutex<Result<(), ApiError>>,
     /// Hurries the purge.
-    pub chores: Notify,
+    pub wake_purge: Notify,
 }

@@ -2,12 +2,12 @@
 
 use jiff::Timestamp;
 
-use super::state::{Authority, Contents};
+use super::state::{Contents, ShardState};
 use crate::{
     placement::RingVersion,
     protocol::{
         ApiError, Code,
-        fence::{Command, Fence, Hold, Order},
+        fence::{Command, Fence, RangeCommand, RangeState},
         pulse::Pulse,
         shard::{Change, Directive, Expected, Identity, Membership},
     },
@@ -22,14 +22,14 @@ pub fn is_behind(identity: &Identity, pulse: &Pulse, expected: &Expected) -> boo
 /// Whether a database that loses this change has to be quarantined. A move does not depend on its
 /// target until the target adopts the range: if the target loses the copy, control starts it again.
 /// A control of protocol 1 names no copy, and cannot do that.
-fn must_last(directive: &Directive, old: &Authority) -> bool {
+fn must_last(directive: &Directive, old: &ShardState) -> bool {
     match &directive.change {
         Change::Fence(orders) => orders.iter().any(|order| match order.command {
             Command::Receive(_) | Command::Seal => directive.copy.is_none(),
             other => other != Command::Discard,
         }),
         Change::Join { keep_replaced, .. } => {
-            old.fence.intervals().iter().any(|interval| interval.standing.hold.serves())
+            old.fence.intervals().iter().any(|interval| interval.status.state.serves())
                 || old.identity.current().is_some_and(|member| member.keep_replaced != *keep_replaced)
         }
         Change::Expire(_) => false,
@@ -37,21 +37,21 @@ fn must_last(directive: &Directive, old: &Authority) -> bool {
     }
 }
 
-fn check_copy(fence: &Fence, orders: &[Order], copy: RingVersion) -> Result<(), ApiError> {
-    let incoming = [Hold::Receiving, Hold::Sealed];
+fn check_copy(fence: &Fence, orders: &[RangeCommand], copy: RingVersion) -> Result<(), ApiError> {
+    let incoming = [RangeState::Receiving, RangeState::Sealed];
     let ending = orders.iter().filter(|order| matches!(order.command, Command::Seal | Command::Adopt));
     ending
         .flat_map(|order| fence.within(order.range))
-        .filter(|interval| incoming.contains(&interval.standing.hold))
+        .filter(|interval| incoming.contains(&interval.status.state))
         .try_for_each(|interval| fence.admit_copy(interval.range, copy, &incoming))
 }
 
-pub fn obey(
-    old: &Authority,
+pub fn apply_directive(
+    old: &ShardState,
     contents: &Contents,
     directive: &Directive,
     now: Timestamp,
-) -> Result<Authority, ApiError> {
+) -> Result<ShardState, ApiError> {
     let Directive { to, expected, version, change, copy } = directive;
     if old.identity.database_id != expected.database_id {
         return Err(
@@ -97,7 +97,7 @@ pub fn obey(
                 return own.map(|_| new).ok_or_else(stale);
             }
             if same_ring.is_none() {
-                if old.fence.intervals().iter().any(|interval| interval.standing.hold != Hold::Absent) {
+                if old.fence.intervals().iter().any(|interval| interval.status.state != RangeState::Absent) {
                     return Err(Code::ForeignIdentity.because("its database still holds rows of another ring"));
                 }
                 new.fence = Fence::default();
@@ -117,7 +117,11 @@ pub fn obey(
             new.identity.quarantined &= !recovering;
         }
         Change::Leave => {
-            if old.fence.intervals().iter().any(|interval| !matches!(interval.standing.hold, Hold::Absent | Hold::Kept))
+            if old
+                .fence
+                .intervals()
+                .iter()
+                .any(|interval| !matches!(interval.status.state, RangeState::Absent | RangeState::Kept))
             {
                 return Err(Code::Unavailable.because("it is still purging its rows"));
             }

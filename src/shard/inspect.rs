@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     directive::is_behind,
-    state::{Authority, Contents},
+    state::{Contents, ShardState},
     store::{Store, arrivals, pulse},
 };
 use crate::{
@@ -37,9 +37,9 @@ async fn check_writable(db: &Connection) -> Result<(), ApiError> {
 pub async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Result<(), ApiError> {
     let db = store.database.connect().await?;
     // In this order, since a recovery raises the pulse before it lifts a quarantine.
-    let authority = store.stored_authority(&db).await?;
+    let shard_state = store.stored_state(&db).await?;
     let shown = pulse::read(&db).await?.latest;
-    if authority.identity.quarantined || !is_behind(&authority.identity, &shown, expected) {
+    if shard_state.identity.quarantined || !is_behind(&shard_state.identity, &shown, expected) {
         store.lift_quarantine_in_memory(Some(shown));
         return Ok(());
     }
@@ -49,11 +49,11 @@ pub async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Re
              until `ringway pnode recover`"
         );
     }
-    store.quarantine_in_memory(&authority, shown);
+    store.quarantine_in_memory(&shard_state, shown);
     if check_writable(&db).await.is_ok() {
         drop(db);
         let (store, expected) = (Arc::clone(store), expected.clone());
-        let quarantine = move |old: &Authority, contents: &Contents| {
+        let quarantine = move |old: &ShardState, contents: &Contents| {
             let mut new = old.clone();
             new.identity.quarantined |= is_behind(&old.identity, &contents.pulse, &expected);
             Ok(new)
@@ -67,7 +67,7 @@ pub async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Re
 async fn advance_pulse(store: Arc<Store>, request: Inspect) -> Result<(), ApiError> {
     let (Some(expected), Some(next)) = (&request.expected, &request.pulse) else { return Ok(()) };
     let db = store.database.connect().await?;
-    let identity = &store.authority(&db).await?.identity;
+    let identity = &store.shard_state(&db).await?.identity;
     let shown = pulse::read(&db).await?.latest;
     if identity.database_id == expected.database_id && !identity.quarantined && expected.pulse.may_replace(&shown) {
         check_writable(&db).await?;
@@ -85,18 +85,18 @@ pub async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Inspection,
         None => Ok(()),
     };
     let db = store.database.connect().await?;
-    let authority = store.authority(&db).await?;
+    let shard_state = store.shard_state(&db).await?;
     let mut shown = pulse::read(&db).await?;
     shown.error = advanced.err().map(|error| error.message);
     let found = Inspection {
         protocol: PROTOCOL,
-        identity: authority.identity.clone(),
-        fence: authority.fence.clone(),
+        identity: shard_state.identity.clone(),
+        fence: shard_state.fence.clone(),
         witnessed: store.witnessed(&db).await?,
         warnings: store.warnings(&db).await?,
         pulse: Some(shown),
-        quarantine_is_unstored: authority.identity.quarantined
-            && !store.stored_authority(&db).await?.identity.quarantined,
+        quarantine_is_unstored: shard_state.identity.quarantined
+            && !store.stored_state(&db).await?.identity.quarantined,
         unreplicated: arrivals::unreplicated(&db).await?,
     };
     if let Some((ring_id, version)) = request.witness.filter(|(_, version)| *version > found.witnessed)

@@ -29,10 +29,10 @@ use crate::{
     postgres::Database,
     protocol::{ApiError, Code},
     transport::{
-        Complaint,
+        FailureLog,
         batcher::Batcher,
-        endpoints::Directory,
-        web::{self, Site},
+        endpoints::Clients,
+        web::{self, Service},
     },
 };
 
@@ -40,38 +40,38 @@ pub(crate) use store::SCHEMA;
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
-pub(crate) async fn run(site: Site, database: Database, pool_size: usize) -> Result<(), String> {
+pub(crate) async fn run(service: Service, database: Database, pool_size: usize) -> Result<(), String> {
     let (store, lanes) = (Arc::new(Store::new(database)), (pool_size / 4).max(1));
     let shard = Arc::new(Shard {
-        id: site.registration.id.clone(),
+        id: service.registration.id.clone(),
         reads: Batcher::new(Reader(Arc::clone(&store)), lanes),
         writes: Batcher::new(Writer(Arc::clone(&store)), lanes),
         store,
-        directory: Directory::new(Arc::clone(&site.server.credentials)),
-        access_log: site.access_log,
+        clients: Clients::new(Arc::clone(&service.server.credentials)),
+        access_log: service.access_log,
         health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
-        chores: Notify::new(),
+        wake_purge: Notify::new(),
     });
-    let router = site.guard(api::router(Arc::clone(&shard)), api::access);
+    let router = service.guard(api::router(Arc::clone(&shard)), api::access);
     let background = async {
         shard.store.database.migrate_when_up().await?;
-        tokio::select! { failed = watch_database(&shard) => failed, never = do_chores(&shard) => match never {} }
+        tokio::select! { failed = watch_database(&shard) => failed, never = purge_forever(&shard) => match never {} }
     };
     tokio::select! {
-        () = web::serve(site.server, site.listener, router) => Ok(()),
+        () = web::serve(service.server, service.listener, router) => Ok(()),
         failed = background => failed,
     }
 }
 
 async fn watch_database(shard: &Shard) -> Result<(), String> {
-    let (store, mut complaint) = (&shard.store, Complaint::default());
+    let (store, mut failures) = (&shard.store, FailureLog::default());
     loop {
         let health = async {
             let db = store.database.connect().await?;
-            store.authority(&db).await.map(drop)
+            store.shard_state(&db).await.map(drop)
         };
         let health: Result<(), ApiError> = health.await;
-        complaint.note("use the database", &health);
+        failures.note("use the database", &health);
         *shard.health.lock() = health.clone();
         if health.is_err() {
             store.database.migrate_if_wiped().await?;
@@ -80,10 +80,10 @@ async fn watch_database(shard: &Shard) -> Result<(), String> {
     }
 }
 
-async fn do_chores(shard: &Shard) -> Infallible {
-    let mut complaint = Complaint::default();
+async fn purge_forever(shard: &Shard) -> Infallible {
+    let mut failures = FailureLog::default();
     loop {
-        complaint.note("purge", &purge::tidy_up(&shard.store).await);
-        _ = tokio::time::timeout(2 * CHECK_EVERY, shard.chores.notified()).await;
+        failures.note("purge", &purge::tidy_up(&shard.store).await);
+        _ = tokio::time::timeout(2 * CHECK_EVERY, shard.wake_purge.notified()).await;
     }
 }

@@ -7,14 +7,14 @@ use jiff::Timestamp;
 
 use super::{
     metrics::{PURGED_ROWS, PURGING},
-    state::Authority,
+    state::ShardState,
     store::{Store, arrivals, changes, rows, transfers},
 };
 use crate::{
     placement::PointRange,
     protocol::{
         ApiError,
-        fence::{Fence, Hold, Interval},
+        fence::{Fence, Interval, RangeState},
     },
     sabotage::failpoint,
     transport::metrics::NO_LABELS,
@@ -23,17 +23,17 @@ use crate::{
 const BATCH_ROWS: u32 = 200;
 
 pub async fn tidy_up(store: &Store) -> Result<(), ApiError> {
-    let authority = store.authority(&store.database.connect().await?).await?;
-    if !authority.may_purge() {
+    let shard_state = store.shard_state(&store.database.connect().await?).await?;
+    if !shard_state.may_purge() {
         return Ok(());
     }
     // Control says when kept rows may go, since a restored database cannot know that it has the only
     // copy. But control no longer looks at a pnode that has left.
-    let expire = |old: &Authority| match old.identity.current() {
+    let expire = |old: &ShardState| match old.identity.current() {
         Some(_) => old.fence.clone(),
         None => old.fence.expired(&[PointRange::ALL], Timestamp::now()),
     };
-    if expire(&authority) != authority.fence {
+    if expire(&shard_state) != shard_state.fence {
         change_fence(store, expire).await?;
     }
     let purging: Vec<_> = store
@@ -42,7 +42,7 @@ pub async fn tidy_up(store: &Store) -> Result<(), ApiError> {
         .intervals()
         .iter()
         .copied()
-        .filter(|interval| interval.standing.hold == Hold::Purging)
+        .filter(|interval| interval.status.state == RangeState::Purging)
         .collect();
     PURGING.with_label_values(NO_LABELS).set(purging.len() as f64);
     for interval in purging {
@@ -54,7 +54,7 @@ pub async fn tidy_up(store: &Store) -> Result<(), ApiError> {
     Ok(arrivals::sweep(&db).await?)
 }
 
-async fn change_fence(store: &Store, decide: impl FnOnce(&Authority) -> Fence) -> Result<(), ApiError> {
+async fn change_fence(store: &Store, decide: impl FnOnce(&ShardState) -> Fence) -> Result<(), ApiError> {
     let changed = store.change(|old, _| {
         let mut new = old.clone();
         new.fence = decide(old);
@@ -69,12 +69,12 @@ async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
         failpoint("purge").await;
         let started = Instant::now();
         let transaction = store.database.begin().await?;
-        if !rows::take_purge_turn(&transaction).await? {
+        if !rows::try_lock_purge(&transaction).await? {
             return Ok(());
         }
         let (count, next) = rows::delete_some(&transaction, left, BATCH_ROWS).await?;
-        let authority = store.pin(&transaction).await?;
-        if !authority.may_purge() || authority.fence.within(interval.range).any(|now| now.standing != interval.standing)
+        let shard_state = store.pin(&transaction).await?;
+        if !shard_state.may_purge() || shard_state.fence.within(interval.range).any(|now| now.status != interval.status)
         {
             return Ok(());
         }

@@ -14,7 +14,7 @@ use crate::{
     protocol::{
         ApiError, Code,
         batch::Refusal,
-        fence::Hold,
+        fence::RangeState,
         shard::{Audited, Changes, Chunk, Pull, Round, Summary, Taken},
     },
 };
@@ -22,16 +22,16 @@ use crate::{
 const FAULTS_A_CHUNK: usize = 10;
 
 async fn check(store: &Store, db: &Connection, pull: &Pull) -> Result<(), ApiError> {
-    let authority = store.authority(db).await?;
-    authority.check(&pull.to)?;
+    let shard_state = store.shard_state(db).await?;
+    shard_state.check(&pull.to)?;
     if let Some(copy) = pull.copy {
-        return authority.fence.admit_copy(
+        return shard_state.fence.admit_copy(
             pull.range,
             copy,
-            if pull.frozen { &[Hold::Frozen] } else { &[Hold::Logging, Hold::Frozen] },
+            if pull.frozen { &[RangeState::Frozen] } else { &[RangeState::Logging, RangeState::Frozen] },
         );
     }
-    let readable = authority.fence.within(pull.range).try_for_each(|interval| interval.standing.admit_read());
+    let readable = shard_state.fence.within(pull.range).try_for_each(|interval| interval.status.admit_read());
     readable.map_err(|refusal| {
         if matches!(refusal, Refusal::Disabled(_)) { Code::VnodeDisabled } else { Code::PnodeUnavailable }
             .because(refusal.to_string())
@@ -109,15 +109,15 @@ pub async fn forget(store: &Store, taken: &Taken) -> Result<Option<bool>, ApiErr
 
 pub async fn audit(store: &Store, pull: &Pull) -> Result<Audited, ApiError> {
     let snapshot = store.database.snapshot().await?;
-    let authority = store.authority(&snapshot).await?;
-    authority.check(&pull.to)?;
+    let shard_state = store.shard_state(&snapshot).await?;
+    shard_state.check(&pull.to)?;
     let found = rows::in_range(&snapshot, pull.range, pull.max_rows).await?;
     let fault = |row: &rows::Stored| match row.key() {
         Err(error) => Some(error.message),
         Ok(key) if key.point() != row.point() => {
             Some(format!("{key:?} is stored at point {}, and belongs at {}", row.point(), key.point()))
         }
-        Ok(key) if authority.fence.at(row.point()).hold == Hold::Absent => {
+        Ok(key) if shard_state.fence.at(row.point()).state == RangeState::Absent => {
             Some(format!("{key:?} is left over, in a range that this pnode neither holds nor is purging"))
         }
         Ok(_) => None,

@@ -9,13 +9,13 @@ use crate::protocol::{
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Authority {
+pub struct ShardState {
     pub stamp: i64,
     pub identity: Identity,
     pub fence: Fence,
 }
 
-impl Authority {
+impl ShardState {
     pub fn admit(&self, to: &Addressee) -> Result<&Membership, Refusal> {
         match self.identity.current() {
             _ if self.identity.quarantined => Err(Refusal::Quarantined),

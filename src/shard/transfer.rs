@@ -21,12 +21,12 @@ use crate::{
     postgres::Connection,
     protocol::{
         ApiError, Code,
-        fence::Hold,
+        fence::RangeState,
         object::Row,
         shard::{Changes, Chunk, Goal, Pull, Round, Stage, Step, Stepped, Summary, Taken, Token, TokenSwap},
     },
     sabotage::failpoint,
-    transport::{endpoints::Directory, metrics::NO_LABELS},
+    transport::{endpoints::Clients, metrics::NO_LABELS},
 };
 
 struct Transfer<'a> {
@@ -36,21 +36,22 @@ struct Transfer<'a> {
     transaction: Connection,
 }
 
-pub async fn step(store: &Store, directory: &Directory, step: &Step) -> Result<Stepped, ApiError> {
+pub async fn step(store: &Store, clients: &Clients, step: &Step) -> Result<Stepped, ApiError> {
     let transaction = store.database.begin().await?;
-    let authority = store.authority(&transaction).await?;
-    authority.check(&step.to)?;
-    let holds: &[Hold] = if step.goal == Goal::Confirm { &[Hold::Sealed] } else { &[Hold::Receiving, Hold::Sealed] };
-    authority.fence.admit_copy(step.range, step.copy, holds)?;
+    let shard_state = store.shard_state(&transaction).await?;
+    shard_state.check(&step.to)?;
+    let states: &[RangeState] =
+        if step.goal == Goal::Confirm { &[RangeState::Sealed] } else { &[RangeState::Receiving, RangeState::Sealed] };
+    shard_state.fence.admit_copy(step.range, step.copy, states)?;
 
-    let (stage, left) = transfers::take_turn(&transaction, step).await?;
+    let (stage, left) = transfers::lock_progress(&transaction, step).await?;
     let transfer = Transfer {
         store,
         step,
-        source: ShardClient::new(directory, step.source.clone(), &step.source_urls),
+        source: ShardClient::new(clients, step.source.clone(), &step.source_urls),
         transaction,
     };
-    let is_sealed = authority.fence.at(step.range.start).hold == Hold::Sealed;
+    let is_sealed = shard_state.fence.at(step.range.start).state == RangeState::Sealed;
     match (step.goal, stage) {
         // Control seals a copy, or compares it again, only after it has seen it catch up.
         (Goal::Advance, Stage::Clear | Stage::Copy | Stage::Compare) if is_sealed => Ok(transfer.lost()),
@@ -115,9 +116,9 @@ impl Transfer<'_> {
 
     async fn commit(self, stage: Stage, next: Option<Point>) -> Result<(), ApiError> {
         transfers::record(&self.transaction, self.step, stage, next.unwrap_or(self.step.range.start)).await?;
-        let authority = self.store.pin(&self.transaction).await?;
-        authority.check(&self.step.to)?;
-        authority.fence.admit_chunk(self.step.range, self.step.copy)?;
+        let shard_state = self.store.pin(&self.transaction).await?;
+        shard_state.check(&self.step.to)?;
+        shard_state.fence.admit_chunk(self.step.range, self.step.copy)?;
         self.transaction.commit().await
     }
 

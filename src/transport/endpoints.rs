@@ -249,12 +249,12 @@ fn foreign_error(url: &str, response: &Response<Bytes>) -> ApiError {
 }
 
 /// Shares connections between callers of the same service.
-pub(crate) struct Directory {
+pub(crate) struct Clients {
     pub credentials: Arc<Credentials>,
     known: Mutex<HashMap<Vec<String>, Arc<Endpoints>>>,
 }
 
-impl Directory {
+impl Clients {
     pub fn new(credentials: Arc<Credentials>) -> Self {
         Self { credentials, known: Mutex::default() }
     }

@@ -48,7 +48,7 @@ pub(crate) fn authorize(credentials: &Credentials, headers: &HeaderMap, needed: 
 pub(crate) fn same_origin(headers: &HeaderMap) -> Result<(), ApiError> {
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let own = match (text("sec-fetch-site"), text("origin")) {
-        (Some(site), _) => site == "same-origin" || site == "none",
+        (Some(service), _) => service == "same-origin" || service == "none",
         (None, Some(origin)) => origin.split_once("://").map(|(_, authority)| authority) == text("host"),
         (None, None) => true,
     };

@@ -47,7 +47,7 @@ impl Default for Backoff {
 ///
 /// A proxy does this before it writes, so that requests that arrived together are all prepared and
 /// then all written. That keeps the caches warm, and wakes the reader once.
-pub(crate) fn let_others_catch_up() -> impl Future<Output = ()> {
+pub(crate) fn yield_to_ready_tasks() -> impl Future<Output = ()> {
     let mut waited = false;
     poll_fn(move |context| {
         if std::mem::replace(&mut waited, true) {
@@ -60,9 +60,9 @@ pub(crate) fn let_others_catch_up() -> impl Future<Output = ()> {
 
 /// Logs a lasting fault once, not at each attempt.
 #[derive(Default)]
-pub(crate) struct Complaint(Option<String>);
+pub(crate) struct FailureLog(Option<String>);
 
-impl Complaint {
+impl FailureLog {
     pub fn note<T, E: std::fmt::Display>(&mut self, doing: &str, result: &Result<T, E>) {
         let now = result.as_ref().err().map(ToString::to_string);
         match &now {

@@ -32,10 +32,9 @@ use tokio::{
 use super::{
     credentials::Credentials,
     echo::{self, CallId},
-    let_others_catch_up,
     pool::REUSE_WITHIN,
     shutdown::Shutdown,
-    stream,
+    stream, yield_to_ready_tasks,
 };
 use crate::protocol::{ApiError, Code, error::to_json};
 
@@ -181,7 +180,7 @@ impl Server {
             handle(request).then(move |mut response| async move {
                 // hyper then notices a body that was dropped unread, in time to say `connection: close`.
                 if has_body {
-                    let_others_catch_up().await;
+                    yield_to_ready_tasks().await;
                 }
                 activity.handling.store(false, Relaxed);
                 activity.refused_body.store(has_body && response.status().as_u16() >= 400, Relaxed);

@@ -121,7 +121,7 @@ impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Path<T>
 }
 
 /// Where and how a process serves, whatever its role.
-pub(crate) struct Site {
+pub(crate) struct Service {
     pub server: Server,
     pub listener: TcpListener,
     pub registration: Registration,
@@ -181,7 +181,7 @@ async fn guarded(State(policy): State<Arc<Policy>>, request: Request, next: Next
     response
 }
 
-impl Site {
+impl Service {
     pub fn guard(&self, router: Router, access: Needs) -> Router {
         let policy = Policy {
             server: self.server.clone(),

@@ -107,7 +107,7 @@ fn a_foreign_database_holds_and_a_change_of_url_mends_it_while_held() {
 }
 
 #[test]
-fn passing_faults_are_waited_out_and_named() {
+fn transient_faults_are_waited_out_and_named() {
     let mut cluster = Cluster::start(Options::default());
     let id = cluster.begin(&cluster.topology_with(&[1.0, 0.0], json!({"min_proxies": 2})), "");
     cluster.wait_detail(id, "1 proxies are live, and min_proxies is 2");

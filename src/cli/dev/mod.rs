@@ -207,7 +207,7 @@ impl Arguments {
         let session =
             Session::open(&Common { control: vec![control_url.clone()], json: false, ..common.clone() }).await?;
         let ready = async |children: &mut Children, port: u16| {
-            let process = session.directory.at(&[format!("http://{HOST}:{port}")]);
+            let process = session.clients.at(&[format!("http://{HOST}:{port}")]);
             until(children, &format!("the process on port {port}"), async || {
                 Ok(process.send(&Call::get("/ready")).await?)
             })

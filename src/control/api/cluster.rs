@@ -86,7 +86,7 @@ pub struct EventQuery {
     responses((status = 200, description = "The events", body = EventList))
 )]
 pub async fn events(control: Shared, Query(query): Query<EventQuery>) -> Reply<EventList> {
-    let (limit, mut news) = (page_size(query.limit, 1000, 10_000)?, control.news.subscribe());
+    let (limit, mut wakes) = (page_size(query.limit, 1000, 10_000)?, control.wake_loops.subscribe());
     let deadline = Instant::now() + Duration::from_secs(query.wait.unwrap_or(0).min(60).into());
     let after = match (query.after, query.tail) {
         (None, Some(tail)) => Some(store::events::before_last(&control.database.connect().await?, tail.into()).await?),
@@ -97,7 +97,7 @@ pub async fn events(control: Shared, Query(query): Query<EventQuery>) -> Reply<E
         if !events.is_empty() || Instant::now() >= deadline || control.shutdown.leaving.is_cancelled() {
             return Ok(Json(EventList { events }));
         }
-        _ = timeout(TICK, news.changed()).await;
+        _ = timeout(TICK, wakes.changed()).await;
     }
 }
 

@@ -29,7 +29,7 @@ pub type Started = Result<(StatusCode, Json<Operation>), ApiError>;
 #[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct Asking {
+pub struct ChangeQuery {
     /// Kept in the history.
     #[param(max_length = 1000)]
     pub reason: Option<String>,
@@ -45,7 +45,7 @@ pub struct Asking {
     pub max_parallel_moves: Option<u32>,
 }
 
-impl Asking {
+impl ChangeQuery {
     pub fn split(self) -> Result<(Author, Tuning), ApiError> {
         let author = Author {
             requested_by: self.requested_by.unwrap_or_else(|| "api".into()),
@@ -67,7 +67,7 @@ impl Asking {
 }
 
 pub async fn started(control: &Control, id: OperationId) -> Started {
-    control.news.send_replace(());
+    control.wake_loops.send_replace(());
     let lost = |error| {
         Code::OutcomeUnknown.because(format!("operation {id} has started, but cannot be read just now: {error}"))
     };

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::common::{Asking, Reply, Shared, Started, document, page_size, started};
+use super::common::{ChangeQuery, Reply, Shared, Started, document, page_size, started};
 use crate::{
     control::{
         context::Control,
@@ -19,16 +19,16 @@ use crate::{
 
 /// Starts an operation. 409 if a vnode's state forbids it.
 #[utoipa::path(
-    post, path = "/v1/rings/{ring}/operations", tag = "control", params(("ring" = String, Path), Asking),
+    post, path = "/v1/rings/{ring}/operations", tag = "control", params(("ring" = String, Path), ChangeQuery),
     request_body = OperationRequest, responses((status = 202, description = "The operation", body = Operation))
 )]
 pub async fn start_operation(
     control: Shared,
     Path(name): Path<String>,
-    Query(asking): Query<Asking>,
+    Query(change): Query<ChangeQuery>,
     Json(request): Json<OperationRequest>,
 ) -> Started {
-    let (author, tuning) = asking.split()?;
+    let (author, tuning) = change.split()?;
     started(&control, submit::operations::start(&control, &name, request, tuning, &author).await?).await
 }
 
@@ -83,7 +83,7 @@ pub async fn show_operation(
 
 async fn instruct(control: &Control, id: OperationId, instruction: Instruction) -> Reply<Operation> {
     submit::instructions::instruct(control, id, instruction).await?;
-    control.news.send_replace(());
+    control.wake_loops.send_replace(());
     document(control, id, None, None).await.map(Json).map_err(|error| {
         Code::OutcomeUnknown.because(format!("the order was taken, but the operation cannot be read just now: {error}"))
     })

@@ -42,7 +42,7 @@ pub async fn poll(
     Json(mut poll): Json<Poll>,
 ) -> Result<Response, ApiError> {
     if poll.proxy.is_some() {
-        guard::authorize(&control.directory.credentials, &headers, Access::Full)?;
+        guard::authorize(&control.clients.credentials, &headers, Access::Full)?;
     }
     poll.proxy =
         poll.proxy.map(Registration::checked).transpose().map_err(|problem| Code::BadRequest.because(problem))?;

@@ -5,14 +5,14 @@ use http::{HeaderMap, header};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 
-use super::common::{Asking, Reply, Shared, Started, started};
+use super::common::{ChangeQuery, Reply, Shared, Started, started};
 use crate::{
     control::{
         store::rings,
         submit::{
             self,
             apply::Submission,
-            current::{Precondition, Present},
+            current::{CurrentRing, Precondition},
         },
     },
     placement::RingVersion,
@@ -40,7 +40,7 @@ fn read(Raw(body): Raw) -> Result<Topology, ApiError> {
     responses((status = 200, description = "The topology", body = Topology))
 )]
 pub async fn get_topology(control: Shared, Path(name): Path<String>) -> Result<impl IntoResponse, ApiError> {
-    let present = Present::read(&control, &name).await?.ok_or_else(|| rings::not_found(&name))?;
+    let present = CurrentRing::read(&control, &name).await?.ok_or_else(|| rings::not_found(&name))?;
     Ok(([(header::ETAG, quoted(&present.ring.version().to_string()))], Json(present.intent)))
 }
 
@@ -54,7 +54,7 @@ pub async fn get_topology(control: Shared, Path(name): Path<String>) -> Result<i
             "If-Match" = Option<String>, Header, nullable = false,
             description = "The plan's `tag`, or the ring version that was planned for, in quotes"
         ),
-        Asking
+        ChangeQuery
     ),
     responses(
         (status = 202, description = "The operation that gets there", body = Operation),
@@ -64,7 +64,7 @@ pub async fn get_topology(control: Shared, Path(name): Path<String>) -> Result<i
 pub async fn put_topology(
     control: Shared,
     Path(name): Path<String>,
-    Query(asking): Query<Asking>,
+    Query(change): Query<ChangeQuery>,
     headers: HeaderMap,
     body: Raw,
 ) -> Result<Response, ApiError> {
@@ -79,7 +79,7 @@ pub async fn put_topology(
         .filter(|value| *value != "*")
         .map(|value| parse(value).ok_or_else(malformed))
         .transpose()?;
-    let (author, tuning) = asking.split()?;
+    let (author, tuning) = change.split()?;
     match submit::apply::apply(&control, &name, Submission { topology: read(body)?, precondition, tuning, author })
         .await?
     {
@@ -94,22 +94,22 @@ pub async fn put_topology(
     responses((status = 200, description = "The plan", body = Plan))
 )]
 pub async fn plan(control: Shared, Path(name): Path<String>, headers: HeaderMap, body: Raw) -> Reply<Plan> {
-    let may_probe = guard::authorize(&control.directory.credentials, &headers, Access::Full).is_ok();
+    let may_probe = guard::authorize(&control.clients.credentials, &headers, Access::Full).is_ok();
     submit::plan::plan(&control, &name, read(body)?, may_probe).await.map(Json)
 }
 
 /// Makes an `http` ring with a given owner for each vnode. `ringway ring import --fash` uses this.
 #[utoipa::path(
-    post, path = "/v1/rings/{ring}/import", tag = "control", params(("ring" = String, Path), Asking),
+    post, path = "/v1/rings/{ring}/import", tag = "control", params(("ring" = String, Path), ChangeQuery),
     request_body = Layout, responses((status = 202, description = "The operation", body = Operation))
 )]
 pub async fn import_layout(
     control: Shared,
     Path(name): Path<String>,
-    Query(asking): Query<Asking>,
+    Query(change): Query<ChangeQuery>,
     Json(layout): Json<Layout>,
 ) -> Started {
-    started(&control, submit::create::import_layout(&control, &name, layout, &asking.split()?.0).await?).await
+    started(&control, submit::create::import_layout(&control, &name, layout, &change.split()?.0).await?).await
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -121,16 +121,16 @@ pub struct Address {
 /// Changes one pnode's URLs at once, even those of one that is being removed.
 #[utoipa::path(
     put, path = "/v1/rings/{ring}/pnodes/{pnode}/url", tag = "control",
-    params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = Address,
+    params(("ring" = String, Path), ("pnode" = String, Path), ChangeQuery), request_body = Address,
     responses((status = 200, description = "The ring", body = RingSummary))
 )]
 pub async fn set_url(
     control: Shared,
     Path((name, pnode)): Path<(String, String)>,
-    Query(asking): Query<Asking>,
+    Query(change): Query<ChangeQuery>,
     Json(address): Json<Address>,
 ) -> Reply<RingSummary> {
-    Ok(Json((&*submit::urls::set_urls(&control, &name, &pnode, address.url, &asking.split()?.0).await?).into()))
+    Ok(Json((&*submit::urls::set_urls(&control, &name, &pnode, address.url, &change.split()?.0).await?).into()))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -153,7 +153,8 @@ pub async fn recover_ring(
     Query(query): Query<Rebuilding>,
     body: Raw,
 ) -> Started {
-    let (author, _) = Asking { reason: query.reason, requested_by: query.requested_by, ..Asking::default() }.split()?;
+    let (author, _) =
+        ChangeQuery { reason: query.reason, requested_by: query.requested_by, ..ChangeQuery::default() }.split()?;
     started(
         &control,
         submit::recovery::ring::recover_ring(
@@ -171,17 +172,17 @@ pub async fn recover_ring(
 /// Reports what a restored or lost pnode costs, and with `accept_data_loss`, goes on without it.
 #[utoipa::path(
     post, path = "/v1/rings/{ring}/pnodes/{pnode}/recover", tag = "control",
-    params(("ring" = String, Path), ("pnode" = String, Path), Asking), request_body = RecoverPnode,
+    params(("ring" = String, Path), ("pnode" = String, Path), ChangeQuery), request_body = RecoverPnode,
     responses((status = 200, description = "The report, with the operation if one was started", body = Recovery))
 )]
 pub async fn recover_pnode(
     control: Shared,
     Path((name, pnode)): Path<(String, String)>,
-    Query(asking): Query<Asking>,
+    Query(change): Query<ChangeQuery>,
     Json(request): Json<RecoverPnode>,
 ) -> Reply<Recovery> {
     let (mut report, id) =
-        submit::recovery::pnode::recover_pnode(&control, &name, &pnode, request, &asking.split()?.0).await?;
+        submit::recovery::pnode::recover_pnode(&control, &name, &pnode, request, &change.split()?.0).await?;
     if let Some(id) = id {
         report.operation = Some(started(&control, id).await?.1.0);
     }

@@ -21,7 +21,7 @@ use crate::{
 const QUARANTINE_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn client(control: &Control, pnode: &str, url: &str) -> ShardClient {
-    ShardClient::new(&control.directory, Addressee { ring_id: String::new(), pnode: pnode.into() }, &[url.into()])
+    ShardClient::new(&control.clients, Addressee { ring_id: String::new(), pnode: pnode.into() }, &[url.into()])
 }
 
 pub async fn inspect(

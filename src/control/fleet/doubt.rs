@@ -48,7 +48,7 @@ async fn locate_proxies(control: &Control, doubt: &Doubt) -> Proxies {
     }
     let call = &Call::get("/status?wait_version=0").timeout(LOOK_TIMEOUT);
     let asks = doubt.proxies.iter().map(|url| async move {
-        let status: ProxyStatus = control.directory.at(std::slice::from_ref(url)).fetch(call).await.ok()?;
+        let status: ProxyStatus = control.clients.at(std::slice::from_ref(url)).fetch(call).await.ok()?;
         let is_served = status.last_poll_at.is_some() && status.last_poll_error.is_none();
         (is_served && status.ring_id.as_ref() == Some(&doubt.ring_id)).then(|| url.clone())
     });
@@ -58,7 +58,7 @@ async fn locate_proxies(control: &Control, doubt: &Doubt) -> Proxies {
 /// A manager uses this database if its event log has the event that began the doubt.
 async fn locate(control: &Control, doubt: &Doubt, listed: &Listed) -> Peer {
     let (manager, get) =
-        (control.directory.at(std::slice::from_ref(&listed.url)), |path| Call::get(path).timeout(LOOK_TIMEOUT));
+        (control.clients.at(std::slice::from_ref(&listed.url)), |path| Call::get(path).timeout(LOOK_TIMEOUT));
     let ask = async {
         let here = if doubt.incarnations.contains(&listed.incarnation) {
             Whereabouts::Followed

@@ -88,7 +88,7 @@ async fn ring_health(control: &Arc<Control>, name: String) -> Result<(RingHealth
 
 fn operation_trouble(record: &Record) -> Option<String> {
     let shown = &record.shown;
-    let blocks_writes = record.memo.wave.as_ref().is_some_and(|wave| wave.frozen_at.is_some());
+    let blocks_writes = record.checkpoint.wave.as_ref().is_some_and(|wave| wave.frozen_at.is_some());
     let what = match &shown.held {
         Some(held) => format!("is held ({}): {}; next, `{}`", held.code, shown.detail, held.next_command),
         None if shown.state == OperationState::Paused && blocks_writes => {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     control::{
         context::Control,
-        rules::pnodes::{judge, objection},
+        rules::pnodes::{check_identity, objection},
         store::members::{self, Member},
     },
     placement::{Backend, Header},
@@ -105,7 +105,7 @@ async fn examine(
         join_all(urls.iter().map(String::as_str).map(look)),
         addresses::inspect_each(control, name, &dropped, request, INSPECT_TIMEOUT)
     );
-    let is_own = |found: &Inspection| expected.is_some_and(|expected| judge(found, expected).is_ok());
+    let is_own = |found: &Inspection| expected.is_some_and(|expected| check_identity(found, expected).is_ok());
     let mut good =
         witnesses.into_iter().filter_map(|(url, found)| Some((url, found.ok().filter(is_own)?))).collect_vec();
     let any_answers = answers.iter().any(Result::is_ok);
@@ -131,7 +131,7 @@ async fn examine(
                  `ringway pnode recover {name} --url {url}`"
                 ))
             }
-            Some(expected) => judge(&found, expected)
+            Some(expected) => check_identity(&found, expected)
                 .err()
                 .map(|fault| format!("{}; if it was lost, see `ringway pnode recover {name}`", fault.message)),
             None => objection(&found, new, name).or_else(|| {

@@ -23,7 +23,7 @@ pub async fn ask(
 ) -> Result<ProxyStatus, String> {
     let call = Call::get("/status").query(wait.0, Some(wait.1)).timeout(timeout);
     let status: ProxyStatus =
-        control.directory.at(std::slice::from_ref(&proxy.url)).fetch(&call).await.map_err(|error| error.message)?;
+        control.clients.at(std::slice::from_ref(&proxy.url)).fetch(&call).await.map_err(|error| error.message)?;
     if status.process.id != proxy.id || status.ring_id.as_ref().is_some_and(|id| id != ring_id) {
         return Err(format!("{} is now another proxy", proxy.url));
     }

@@ -41,10 +41,10 @@ async fn read_keys(control: &Control, name: &str, entries: &[Replaced]) -> Resul
     let (mut backoff, deadline) = (Backoff::default(), Instant::now() + OWNER_PATIENCE);
     loop {
         let (_, ring) = control.ring(name).await?;
-        let found = bulk::read(&control.directory, &ring, &asking.iter().map(|at| &keys[*at]).collect_vec()).await;
+        let found = bulk::read(&control.clients, &ring, &asking.iter().map(|at| &keys[*at]).collect_vec()).await;
         asking.iter().zip(found).for_each(|(at, outcome)| outcomes[*at] = outcome);
         asking.retain(
-            |at| matches!(&outcomes[*at], Outcome::Refused(refusal) if retry::is_passing(refusal, ring.version())),
+            |at| matches!(&outcomes[*at], Outcome::Refused(refusal) if retry::is_transient(refusal, ring.version())),
         );
         if asking.is_empty() || Instant::now() >= deadline {
             return Ok(outcomes);
@@ -108,7 +108,7 @@ impl Pager<'_> {
     }
 
     async fn add_queue(&mut self, pnode: &Pnode, mut after: Option<String>) -> Result<(), ApiError> {
-        let shard = ShardClient::of(&self.control.directory, self.ring, pnode);
+        let shard = ShardClient::of(&self.control.clients, self.ring, pnode);
         while !self.is_full() {
             let query =
                 ReplacedQuery { to: shard.address.clone(), after, limit: (self.limit - self.entries.len()) as u32 };
@@ -169,7 +169,7 @@ pub async fn acknowledge(control: &Control, ring: &Ring, ids: Vec<String>) -> Re
     let mut removed = 0;
     for (pnode, ids) in ids.into_iter().into_group_map_by(|id| pnode_of(id).to_owned()) {
         let Some(pnode) = ring.header().pnode(&pnode).filter(|_| ring.backend() == Backend::Store) else { continue };
-        removed += remove(&ShardClient::of(&control.directory, ring, pnode), ids).await.map_err(|error| {
+        removed += remove(&ShardClient::of(&control.clients, ring, pnode), ids).await.map_err(|error| {
             Code::OutcomeUnknown.because(format!("some entries may be left, so send them all again: {error}"))
         })?;
     }

@@ -1,4 +1,4 @@
-//! Control's hand on the pnodes of one ring. Addresses come from the latest version, so a change of
+//! Sends commands to the pnodes of one ring. Addresses come from the latest version, so a change of
 //! URL takes effect at the next call.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -9,14 +9,14 @@ use crate::{
     client::shard::ShardClient,
     control::{
         context::Control,
-        rules::{fault::Fault, pnodes::judge},
+        rules::{fault::Fault, pnodes::check_identity},
         store::members::{self, Members},
     },
     placement::{Ring, RingVersion},
     protocol::{
         ApiError,
         batch::Addressee,
-        fence::Order,
+        fence::RangeCommand,
         shard::{Change, Confirmed, Directive, Expected, Inspect, Inspection},
     },
     transport::stream::Origin,
@@ -52,14 +52,14 @@ impl Shards {
         let urls = ring
             .header()
             .pnode(pnode)
-            .ok_or_else(|| Fault::passing(format!("pnode {pnode} has left the ring")))?
+            .ok_or_else(|| Fault::transient(format!("pnode {pnode} has left the ring")))?
             .urls
             .clone();
         Ok((Addressee { ring_id: ring.id().to_owned(), pnode: pnode.to_owned() }, urls))
     }
 
     pub fn client(&self, pnode: &str) -> Result<ShardClient, Fault> {
-        self.address(pnode).map(|(address, urls)| ShardClient::new(&self.control.directory, address, &urls))
+        self.address(pnode).map(|(address, urls)| ShardClient::new(&self.control.clients, address, &urls))
     }
 
     fn expected(&self, pnode: &str) -> Expected {
@@ -88,7 +88,9 @@ impl Shards {
         change: Change,
     ) -> Result<(), Fault> {
         if !self.takes_commands(pnode) {
-            return Err(Fault::passing(format!("pnode {pnode}: control is not yet sure that no other control has it")));
+            return Err(Fault::transient(format!(
+                "pnode {pnode}: control is not yet sure that no other control has it"
+            )));
         }
         let shard = self.client(pnode)?;
         let directive = Directive { to: shard.address.clone(), expected: self.expected(pnode), version, change, copy };
@@ -125,7 +127,7 @@ impl Shards {
         self.members.keys().map(|pnode| (pnode.clone(), change(pnode))).collect()
     }
 
-    pub async fn fence(&self, version: RingVersion, orders: BTreeMap<String, Vec<Order>>) -> Result<(), Fault> {
+    pub async fn fence(&self, version: RingVersion, orders: BTreeMap<String, Vec<RangeCommand>>) -> Result<(), Fault> {
         self.fence_for_copy(version, None, orders).await
     }
 
@@ -133,7 +135,7 @@ impl Shards {
         &self,
         version: RingVersion,
         copy: Option<RingVersion>,
-        orders: BTreeMap<String, Vec<Order>>,
+        orders: BTreeMap<String, Vec<RangeCommand>>,
     ) -> Result<(), Fault> {
         let changes: Vec<_> = orders.into_iter().map(|(pnode, orders)| (pnode, Change::Fence(orders))).collect();
         self.send_all(version, copy, changes).await
@@ -156,7 +158,7 @@ impl Shards {
 
     pub async fn inspect(&self, pnode: &str, timeout: Duration) -> Result<Inspection, Fault> {
         let found = self.look_at(pnode, timeout).await?;
-        judge(&found, &self.expected(pnode))
+        check_identity(&found, &self.expected(pnode))
             .map(|()| found)
             .map_err(|fault| Fault { message: format!("pnode {pnode}: {}", fault.message), ..fault }.on(pnode))
     }
@@ -177,7 +179,7 @@ impl Shards {
             }
             accepts_connections(&self.control, &self.address(pnode)?.1)
                 .await
-                .map_err(|why| Fault::passing(format!("pnode {pnode}: {why}")))
+                .map_err(|why| Fault::transient(format!("pnode {pnode}: {why}")))
         };
         stream::iter(pnodes.iter().copied().map(check).collect::<Vec<_>>())
             .buffer_unordered(AT_ONCE)
@@ -185,8 +187,8 @@ impl Shards {
             .await
     }
 
-    /// A copy has two ends, so a grave fault in one is traced to the pnode that has it.
-    pub async fn blame(&self, fault: Fault, pnodes: &[&str; 2]) -> Fault {
+    /// A copy has two ends, so a permanent fault in one is traced to the pnode that has it.
+    pub async fn trace_to_pnode(&self, fault: Fault, pnodes: &[&str; 2]) -> Fault {
         match fault.hold {
             Some(_) => {
                 self.check(pnodes, true).await.err().filter(|found| found.hold.is_some()).unwrap_or(fault).on(pnodes[0])
@@ -199,6 +201,6 @@ impl Shards {
 pub async fn accepts_connections(control: &Control, urls: &[String]) -> Result<(), String> {
     let dials = urls
         .iter()
-        .map(|url| Box::pin(async move { Origin::new(url).dial(&control.directory.credentials).await.map(drop) }));
+        .map(|url| Box::pin(async move { Origin::new(url).dial(&control.clients.credentials).await.map(drop) }));
     select_ok(dials.collect::<Vec<_>>()).await.map(drop)
 }

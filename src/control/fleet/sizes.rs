@@ -31,7 +31,7 @@ pub struct Samples {
 pub async fn sample(control: &Control, ring: &Ring) -> Samples {
     let pages = (PAGES_IN_ALL / ring.pnodes().len()).clamp(16, 2000) as u32;
     let measure = async |pnode: &Pnode| {
-        let shard = ShardClient::of(&control.directory, ring, pnode);
+        let shard = ShardClient::of(&control.clients, ring, pnode);
         (pnode.slot, shard.ask::<Sample>("/v1/sample", &Measure { to: shard.address.clone(), pages }, TIMEOUT).await)
     };
     let asks = ring.pnodes().iter().filter(|_| ring.backend() == Backend::Store).map(&measure).collect_vec();
@@ -53,7 +53,7 @@ async fn traffic(control: &Control, ring: &Ring) -> Result<Vec<(Point, Size)>, A
     let proxies = sessions::proxies(&control.database.connect().await?, ring.id()).await?;
     let ask = |url: String| async move {
         control
-            .directory
+            .clients
             .at(&[url])
             .fetch::<Traffic>(&Call::get("/status/traffic").timeout(TIMEOUT))
             .await

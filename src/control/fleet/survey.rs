@@ -18,7 +18,7 @@ use crate::{
         rules::{
             fault::Fault,
             kept,
-            pnodes::{compare, judge, version_seen},
+            pnodes::{check_identity, compare, version_seen},
         },
         store::{claims, rings},
     },
@@ -41,7 +41,9 @@ async fn check_addresses(control: &Control, pnode: &Pnode, expected: &Expected) 
     let answers = addresses::inspect_each(control, &pnode.name, &pnode.urls, &request, shards::INSPECT_TIMEOUT).await;
     let (good, bad): (Vec<_>, Vec<_>) = answers
         .iter()
-        .filter_map(|(url, found)| Some(judge(found.as_ref().ok()?, expected).map(|()| *url).map_err(|_| *url)))
+        .filter_map(|(url, found)| {
+            Some(check_identity(found.as_ref().ok()?, expected).map(|()| *url).map_err(|_| *url))
+        })
         .partition_result();
     let (Some(_), Some(url)) = (good.first(), bad.first()) else { return Ok(()) };
     let message = format!(
@@ -50,7 +52,7 @@ async fn check_addresses(control: &Control, pnode: &Pnode, expected: &Expected) 
         pnode.name,
         good.join(" ")
     );
-    Err(Fault::grave(HoldCode::ForeignIdentity, message).on(&pnode.name))
+    Err(Fault::permanent(HoldCode::ForeignIdentity, message).on(&pnode.name))
 }
 
 fn with_remedy(fault: Fault, pnode: &str) -> Fault {
@@ -101,7 +103,7 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
             _ = shards.fence(ring.version(), BTreeMap::from([(pnode.to_owned(), leftovers)])).await;
         }
         match disagreement.filter(|_| sound) {
-            Some(what) => Err(Fault::grave(HoldCode::FenceMismatch, format!("pnode {pnode}: {what}")).on(pnode)),
+            Some(what) => Err(Fault::permanent(HoldCode::FenceMismatch, format!("pnode {pnode}: {what}")).on(pnode)),
             None => Ok(found),
         }
     };
@@ -114,7 +116,7 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
         let (addresses, found) = tokio::join!(check_addresses(control, pnode, &member.expected), examine(name));
         let found = addresses.and(found.map_err(|fault| with_remedy(fault, name)))?;
         match member.pulse.failure().filter(|_| sound) {
-            Some(why) => Err(Fault::passing(format!("pnode {name}: its database takes no writes: {why}"))),
+            Some(why) => Err(Fault::transient(format!("pnode {name}: its database takes no writes: {why}"))),
             None => Ok(Some(found)),
         }
     };

@@ -1,4 +1,4 @@
-//! One manager's hold on one operation. Everything that it writes is conditional on the epoch and
+//! One manager's ownership of one operation. Everything that it writes is conditional on the epoch and
 //! the turn that it last saw, so once it has been replaced it can record nothing.
 
 use std::{sync::Arc, time::Duration};
@@ -13,7 +13,7 @@ use crate::{
         rules::{
             claims::{Claim, Wants, blocker},
             fault::Stop,
-            operation::{Memo, Order},
+            operation::{Checkpoint, StopRequest},
         },
         store::{
             claims,
@@ -35,7 +35,7 @@ pub struct Job {
     pub ring_name: String,
     pub ring_id: String,
     pub backend: Backend,
-    pub order: Option<Order>,
+    pub stop_request: Option<StopRequest>,
     pub tuning: Tuning,
     pub pace: Pace,
     pub meter: Meter,
@@ -58,7 +58,7 @@ impl Job {
             ring_name: shown.ring.clone(),
             ring_id: record.ring_id.clone(),
             backend: ring.backend(),
-            order: record.order,
+            stop_request: record.stop_request,
             tuning: shown.tuning,
             pace: Pace::new(shown.tuning.max_rows_per_second),
             meter: Meter::new(shown.progress.clone(), shown.detail.clone()),
@@ -70,20 +70,20 @@ impl Job {
         self.record.lock().clone()
     }
 
-    pub fn memo(&self) -> Memo {
-        self.record.lock().memo.clone()
+    pub fn checkpoint(&self) -> Checkpoint {
+        self.record.lock().checkpoint.clone()
     }
 
-    /// Changes the memo that is stored when the job stops.
-    pub fn remember(&self, memo: Memo) {
-        self.record.lock().memo = memo;
+    /// Changes the checkpoint that is stored when the job stops.
+    pub fn remember(&self, checkpoint: Checkpoint) {
+        self.record.lock().checkpoint = checkpoint;
     }
 
-    /// Stops here if a person has asked for that. A job calls this wherever stopping is safe.
-    pub fn heed(&self) -> Result<(), Stop> {
-        match self.order {
-            Some(Order::Pause) => Err(Stop::Paused("paused".into())),
-            Some(Order::Cancel) => Err(Stop::Cancelled),
+    /// Returns early if an operator has paused or cancelled the operation. A job calls this wherever stopping is safe.
+    pub fn check_stop_requested(&self) -> Result<(), Stop> {
+        match self.stop_request {
+            Some(StopRequest::Pause) => Err(Stop::Paused("paused".into())),
+            Some(StopRequest::Cancel) => Err(Stop::Cancelled),
             None => Ok(()),
         }
     }
@@ -102,42 +102,47 @@ impl Job {
         Shards::of(&self.control, self.ring().await?).await
     }
 
-    async fn hold_row(&self, transaction: &Connection) -> Result<(), Stop> {
+    async fn lock_row(&self, transaction: &Connection) -> Result<(), Stop> {
         operations::still_owned(transaction, &self.record()).await?.then_some(()).ok_or(Stop::Replaced)
     }
 
     pub async fn begin(&self) -> Result<Connection, Stop> {
         let transaction = self.control.database.begin().await?;
-        self.hold_row(&transaction).await.map(|()| transaction)
+        self.lock_row(&transaction).await.map(|()| transaction)
     }
 
     pub async fn begin_on_ring(&self) -> Result<RingChange, Stop> {
         let transaction = self.control.database.begin().await?;
         let (row, ring) = self.control.lock_ring(&transaction, &self.ring_name).await?.ok_or(Stop::Replaced)?;
-        self.hold_row(&transaction).await.map(|()| RingChange { transaction, row, ring })
+        self.lock_row(&transaction).await.map(|()| RingChange { transaction, row, ring })
     }
 
-    async fn take_turn(&self, transaction: &Connection, memo: &Memo) -> Result<(), Stop> {
-        let taken =
-            operations::take_turn(transaction, &self.record(), memo, &self.meter.progress(), &self.meter.detail())
-                .await?;
+    async fn save_checkpoint(&self, transaction: &Connection, checkpoint: &Checkpoint) -> Result<(), Stop> {
+        let taken = operations::save_checkpoint(
+            transaction,
+            &self.record(),
+            checkpoint,
+            &self.meter.progress(),
+            &self.meter.detail(),
+        )
+        .await?;
         taken.then_some(()).ok_or(Stop::Replaced)
     }
 
-    fn took_turn(&self, memo: Memo) {
+    fn saved_checkpoint(&self, checkpoint: Checkpoint) {
         let mut record = self.record.lock();
-        (record.turn, record.memo) = (record.turn + 1, memo);
+        (record.turn, record.checkpoint) = (record.turn + 1, checkpoint);
     }
 
-    pub async fn commit(&self, transaction: Connection, memo: Memo) -> Result<(), Stop> {
-        self.take_turn(&transaction, &memo).await?;
+    pub async fn commit(&self, transaction: Connection, checkpoint: Checkpoint) -> Result<(), Stop> {
+        self.save_checkpoint(&transaction, &checkpoint).await?;
         transaction.commit().await?;
-        self.took_turn(memo);
+        self.saved_checkpoint(checkpoint);
         Ok(())
     }
 
-    pub async fn save(&self, memo: Memo) -> Result<(), Stop> {
-        self.commit(self.control.database.begin().await?, memo).await
+    pub async fn save(&self, checkpoint: Checkpoint) -> Result<(), Stop> {
+        self.commit(self.control.database.begin().await?, checkpoint).await
     }
 
     pub async fn commit_version(
@@ -145,10 +150,10 @@ impl Job {
         change: RingChange,
         edit: Edit,
         summary: &str,
-        memo: Memo,
+        checkpoint: Checkpoint,
     ) -> Result<Arc<Ring>, Stop> {
         let RingChange { transaction, row, ring } = change;
-        self.take_turn(&transaction, &memo).await?;
+        self.save_checkpoint(&transaction, &checkpoint).await?;
         let next = rings::advance(
             &transaction,
             &row,
@@ -158,7 +163,7 @@ impl Job {
         )
         .await?;
         transaction.commit().await?;
-        self.took_turn(memo);
+        self.saved_checkpoint(checkpoint);
         Ok(self.control.rings.put(next))
     }
 
@@ -168,7 +173,7 @@ impl Job {
     }
 
     pub async fn claim_all(&self, wants: Wants) -> Result<(), Stop> {
-        let (mut news, mut queued) = (self.control.news.subscribe(), false);
+        let (mut wakes, mut queued) = (self.control.wake_loops.subscribe(), false);
         loop {
             // While it must wait, it only looks, and takes no lock.
             let mut waits_for = if queued {
@@ -189,7 +194,7 @@ impl Job {
             }
             let Some(other) = waits_for else { return Ok(()) };
             self.meter.say(format!("waiting for operation {other}, which has claimed some of the same vnodes"));
-            _ = tokio::time::timeout(Duration::from_millis(500), news.changed()).await;
+            _ = tokio::time::timeout(Duration::from_millis(500), wakes.changed()).await;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }

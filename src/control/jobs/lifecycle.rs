@@ -12,7 +12,7 @@ use crate::{
         rules::{
             claims::Wants,
             fault::{Fault, Stop},
-            operation::{Memo, Stage},
+            operation::{Checkpoint, Stage},
             transitions::check_transition,
         },
         store::sessions,
@@ -20,7 +20,7 @@ use crate::{
     placement::{Mode, Point, PointRange, RingVersion, transitions::Condition},
     protocol::{
         batch::Write,
-        fence::{Command, Order},
+        fence::{Command, RangeCommand},
         operation::HoldCode,
         shard::Change,
     },
@@ -33,33 +33,33 @@ pub async fn clone(job: &Job, source: &str, source_id: &str) -> Result<String, S
     let source_ring = async || match job.control.ring(source).await {
         Ok((_, ring)) if ring.id() == source_id => Ok(ring),
         Err(error) if error.code != crate::protocol::Code::RingNotFound => Err(Fault::from(error)),
-        _ => Err(Fault::grave(HoldCode::IllegalTransition, format!("ring {source} has been deleted"))),
+        _ => Err(Fault::permanent(HoldCode::IllegalTransition, format!("ring {source} has been deleted"))),
     };
-    if job.memo().stage == Stage::Fresh {
+    if job.checkpoint().stage == Stage::Fresh {
         enrol(job, RingVersion::FIRST).await?;
-        job.heed()?;
+        job.check_stop_requested()?;
         job.claim_all(Wants::from([job.ring_id.clone(), source_id.to_owned()].map(|ring| (ring, ALL.to_vec()))))
             .await?;
         check_transition(&*source_ring().await?, ALL, Condition::Exporting)?;
-        job.remember(Memo { cursor: Some(Point::MIN), ..job.memo() });
+        job.remember(Checkpoint { cursor: Some(Point::MIN), ..job.checkpoint() });
         record_mode(job, ALL, Mode::Disabled, Stage::Begun, &format!("cloning ring {source}")).await?;
     }
-    if job.memo().stage == Stage::Begun {
+    if job.checkpoint().stage == Stage::Begun {
         enforce_mode(job, ALL).await?;
-        job.heed()?;
+        job.check_stop_requested()?;
         job.meter.say(format!("copying ring {source}"));
-        while let Some(start) = job.memo().cursor {
+        while let Some(start) = job.checkpoint().cursor {
             let chunk = bulk::scan(
-                &job.control.directory,
+                &job.control.clients,
                 &*source_ring().await?,
                 PointRange { start, end: Point::MAX },
                 bulk::CHUNK_ROWS as u32,
             )
             .await?;
             let rows: Vec<Write> = chunk.rows.into_iter().map(Into::into).collect();
-            fill(job, &*job.ring().await?, job.memo().version, &rows).await?;
+            fill(job, &*job.ring().await?, job.checkpoint().version, &rows).await?;
             job.meter.set_fraction(PointRange { start: Point::MIN, end: start }.share());
-            job.save(Memo { cursor: chunk.next, ..job.memo() }).await?;
+            job.save(Checkpoint { cursor: chunk.next, ..job.checkpoint() }).await?;
         }
         record_mode(job, ALL, Mode::Writable, Stage::Closing, &format!("cloned ring {source}")).await?;
     }
@@ -69,20 +69,20 @@ pub async fn clone(job: &Job, source: &str, source_id: &str) -> Result<String, S
 
 /// The ring's own rows go when the operation is recorded as done.
 pub async fn delete(job: &Job) -> Result<String, Stop> {
-    if job.memo().stage == Stage::Fresh {
-        job.heed()?;
+    if job.checkpoint().stage == Stage::Fresh {
+        job.check_stop_requested()?;
         job.claim(ALL).await?;
         if let Some(proxy) = sessions::proxies(&job.control.database.connect().await?, &job.ring_id)
             .await?
             .iter()
             .find(|proxy| proxy.live)
         {
-            return Err(Fault::passing(format!("proxy {} is live; stop it", proxy.id)).into());
+            return Err(Fault::transient(format!("proxy {} is live; stop it", proxy.id)).into());
         }
         record_mode(job, ALL, Mode::Disabled, Stage::Begun, "deleting the ring").await?;
     }
-    let (shards, version) = (job.shards().await?, job.memo().version);
-    if job.memo().stage == Stage::Begun {
+    let (shards, version) = (job.shards().await?, job.checkpoint().version);
+    if job.checkpoint().stage == Stage::Begun {
         // A pnode whose enrolment was cancelled joins now, so that all can leave alike.
         shards
             .direct_all(version, shards.to_each(|_| Change::Join { ring: job.ring_name.clone(), keep_replaced: false }))
@@ -90,10 +90,11 @@ pub async fn delete(job: &Job) -> Result<String, Stop> {
         shards
             .direct_all(
                 version,
-                shards.to_each(|_| Change::Fence(vec![Order { range: PointRange::ALL, command: Command::Erase }])),
+                shards
+                    .to_each(|_| Change::Fence(vec![RangeCommand { range: PointRange::ALL, command: Command::Erase }])),
             )
             .await?;
-        job.save(Memo { stage: Stage::Closing, ..job.memo() }).await?;
+        job.save(Checkpoint { stage: Stage::Closing, ..job.checkpoint() }).await?;
     }
     shards.direct_all(version, shards.to_each(|_| Change::Leave)).await?;
     Ok(format!("deleted ring {}", job.ring_name))

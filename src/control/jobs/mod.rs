@@ -1,4 +1,4 @@
-//! What each kind of operation does. A job may be dropped at any await and run again from its memo,
+//! What each kind of operation does. A job may be dropped at any await and run again from its checkpoint,
 //! so it records a stage before acting on it, and only acts in ways that are safe to repeat.
 
 mod barrier;

@@ -5,7 +5,7 @@ use super::{barrier, job::Job, moves};
 use crate::{
     control::rules::{
         fault::{Fault, Stop},
-        operation::{Memo, Stage},
+        operation::{Checkpoint, Stage},
         transitions::{check_mergeable, check_transition, to_owners, widened},
     },
     placement::{Backend, Edit, Entry, Mode, Point, PointRange, Ring, VnodeId, reshape, transitions::Condition},
@@ -13,17 +13,17 @@ use crate::{
 };
 
 async fn announce(job: &Job, detail: String) -> Result<String, Stop> {
-    barrier::announce(job, job.memo().version).await;
+    barrier::announce(job, job.checkpoint().version).await;
     Ok(detail)
 }
 
-fn closing(ring: &Ring) -> Memo {
-    Memo { stage: Stage::Closing, version: ring.version().next(), ..Memo::default() }
+fn closing(ring: &Ring) -> Checkpoint {
+    Checkpoint { stage: Stage::Closing, version: ring.version().next(), ..Checkpoint::default() }
 }
 
 pub async fn split(job: &Job, vnode: VnodeId, at: Point, halve: bool) -> Result<String, Stop> {
-    if job.memo().stage == Stage::Fresh {
-        job.heed()?;
+    if job.checkpoint().stage == Stage::Fresh {
+        job.check_stop_requested()?;
         let cut = |ring: &Ring| {
             ring.vnode(vnode).filter(|_| halve).and_then(|vnode| reshape::middle(vnode.range)).unwrap_or(at)
         };
@@ -34,32 +34,32 @@ pub async fn split(job: &Job, vnode: VnodeId, at: Point, halve: bool) -> Result<
         }
         check_transition(&ring, &[whole.range], Condition::Splitting)?;
         let change = job.begin_on_ring().await?;
-        let (edit, memo) = (reshape::split(&change.ring, &[at], change.row.next_vnode), closing(&change.ring));
+        let (edit, checkpoint) = (reshape::split(&change.ring, &[at], change.row.next_vnode), closing(&change.ring));
         let summary = format!("split vnode {} at {at}, making vnode {}", whole.entry.id, change.row.next_vnode);
         job.meter.say(&summary);
-        job.commit_version(change, edit, &summary, memo).await?;
+        job.commit_version(change, edit, &summary, checkpoint).await?;
     }
     announce(job, job.meter.detail()).await
 }
 
 pub async fn merge(job: &Job, range: PointRange) -> Result<String, Stop> {
-    if job.memo().stage == Stage::Fresh {
-        job.heed()?;
+    if job.checkpoint().stage == Stage::Fresh {
+        job.check_stop_requested()?;
         let ring = job.claim_for(|ring| widened(ring, &[range])).await?;
         let range = widened(&ring, &[range])[0];
         check_mergeable(&ring, range)?;
-        job.remember(Memo { keeps_claim: true, ..job.memo() });
+        job.remember(Checkpoint { keeps_claim: true, ..job.checkpoint() });
         moves::run(job, |ring| reshape::gather(ring, range)).await?;
 
         let change = job.begin_on_ring().await?;
-        let (edit, memo) = (reshape::merge(&change.ring, &[range]), closing(&change.ring));
+        let (edit, checkpoint) = (reshape::merge(&change.ring, &[range]), closing(&change.ring));
         let summary = format!(
             "merged {} vnodes into vnode {}",
             edit.removed.len() + 1,
             change.ring.vnode_at(range.start).entry.id
         );
         job.meter.say(&summary);
-        job.commit_version(change, edit, &summary, memo).await?;
+        job.commit_version(change, edit, &summary, checkpoint).await?;
     }
     announce(job, job.meter.detail()).await
 }
@@ -76,14 +76,17 @@ pub async fn record_mode(
     let differing =
         ranges.iter().flat_map(|range| change.ring.vnodes_in(*range)).filter(|vnode| vnode.entry.mode != mode);
     let edit = Edit { upserts: differing.map(|vnode| Entry { mode, ..vnode.entry }).collect(), ..Edit::default() };
-    let memo = Memo { stage, version: change.ring.version().next(), keeps_claim: true, ..job.memo() };
-    job.commit_version(change, edit, summary, memo).await.map(drop)
+    let checkpoint = Checkpoint { stage, version: change.ring.version().next(), keeps_claim: true, ..job.checkpoint() };
+    job.commit_version(change, edit, summary, checkpoint).await.map(drop)
 }
 
 /// Brings the fences to the recorded version.
 pub async fn enforce_mode(job: &Job, ranges: &[PointRange]) -> Result<(), Stop> {
     if job.backend == Backend::Store {
-        job.shards().await?.fence(job.memo().version, to_owners(&*job.ring().await?, ranges, Command::SetMode)).await?;
+        job.shards()
+            .await?
+            .fence(job.checkpoint().version, to_owners(&*job.ring().await?, ranges, Command::SetMode))
+            .await?;
     }
     Ok(())
 }
@@ -91,11 +94,11 @@ pub async fn enforce_mode(job: &Job, ranges: &[PointRange]) -> Result<(), Stop> 
 pub async fn set_state(job: &Job, ranges: &[PointRange], mode: Mode) -> Result<String, Stop> {
     let count = |ring: &Ring| ranges.iter().map(|range| ring.vnodes_in(*range).count()).sum::<usize>();
     let summary = |ring: &Ring| format!("made {} of {} vnodes {mode}", count(ring), ring.vnode_count());
-    if job.memo().stage == Stage::Fresh {
-        job.heed()?;
+    if job.checkpoint().stage == Stage::Fresh {
+        job.check_stop_requested()?;
         let ring = job.claim_for(|ring| widened(ring, ranges)).await?;
         if widened(&ring, ranges) != ranges {
-            return Err(Fault::grave(
+            return Err(Fault::permanent(
                 HoldCode::IllegalTransition,
                 "a merge has joined these vnodes with others; cancel this, and ask again",
             )
@@ -109,6 +112,6 @@ pub async fn set_state(job: &Job, ranges: &[PointRange], mode: Mode) -> Result<S
     if job.backend == Backend::Store {
         return announce(job, detail).await;
     }
-    barrier::reach(job, job.memo().version).await?;
+    barrier::reach(job, job.checkpoint().version).await?;
     Ok(detail)
 }

@@ -12,13 +12,13 @@ use crate::{
         },
         rules::{
             fault::{Fault, Stop},
-            operation::{Memo, Stage},
+            operation::{Checkpoint, Stage},
             transitions::to_owners,
         },
     },
     placement::{Backend, Edit, PointRange, Ring, RingVersion, any_overlap, coalesce, without},
     protocol::{
-        fence::{Command, Hold, Order},
+        fence::{Command, RangeCommand, RangeState},
         operation::HoldCode,
         shard::Change,
     },
@@ -27,7 +27,7 @@ use crate::{
 pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result<String, Stop> {
     let (shards, topology) = (job.shards().await?, job.ring_row().await?.topology);
     if job.backend == Backend::Store {
-        if job.memo().stage == Stage::Fresh {
+        if job.checkpoint().stage == Stage::Fresh {
             let (ring, keep_replaced) = (|| job.ring_name.clone(), topology.keep_replaced);
             let enrol = |pnode: &str| {
                 if accepted.iter().any(|name| name == pnode) {
@@ -41,14 +41,15 @@ pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result
             // Rows that are kept at all are purged by the patrol, once their owner's standbys have them.
             close(&shards, &*job.ring().await?, version, topology.purge_after_seconds().max(1)).await?;
             let change = job.begin_on_ring().await?;
-            let memo = Memo { stage: Stage::Begun, version: change.ring.version().next(), ..job.memo() };
-            job.commit_version(change, Edit::default(), "opening the recovered ring", memo).await?;
+            let checkpoint =
+                Checkpoint { stage: Stage::Begun, version: change.ring.version().next(), ..job.checkpoint() };
+            job.commit_version(change, Edit::default(), "opening the recovered ring", checkpoint).await?;
         }
-        let version = job.memo().version;
+        let version = job.checkpoint().version;
         shards.fence(version, to_owners(&*job.ring().await?, &[PointRange::ALL], Command::Assume)).await?;
         shards.direct_all(version, shards.to_each(|_| Change::Resume)).await?;
     }
-    barrier::reach(job, version.max(job.memo().version)).await?;
+    barrier::reach(job, version.max(job.checkpoint().version)).await?;
     Ok("the ring is recovered".into())
 }
 
@@ -58,31 +59,31 @@ async fn close(shards: &Shards, ring: &Ring, version: RingVersion, after_seconds
     for pnode in ring.pnodes() {
         fences.push(shards.look_at(&pnode.name, INSPECT_TIMEOUT).await?.fence);
     }
-    let anywhere = coalesce(fences.iter().flat_map(|fence| fence.ranges(|standing| standing.hold.is_whole())));
+    let anywhere = coalesce(fences.iter().flat_map(|fence| fence.ranges(|status| status.state.is_whole())));
     for (pnode, fence) in ring.pnodes().iter().zip(&fences) {
         let own = coalesce(holdings.get(&pnode.slot).into_iter().flatten().copied());
         // Another pnode may have lost commits too, and then a copy that we would purge is the only one.
         let mut lacking =
-            own.iter().flat_map(|range| fence.within(*range)).filter(|interval| !interval.standing.hold.is_whole());
+            own.iter().flat_map(|range| fence.within(*range)).filter(|interval| !interval.status.state.is_whole());
         if let Some(interval) = lacking.find(|interval| any_overlap(&[interval.range], &anywhere)) {
             let message = format!("pnode {}: it lacks {}, of which another pnode has rows", pnode.name, interval.range);
-            return Err(Fault::grave(HoldCode::FenceMismatch, message).on(&pnode.name));
+            return Err(Fault::permanent(HoldCode::FenceMismatch, message).on(&pnode.name));
         }
         // Part of a copy is worse than none: it would pass for all of the range.
         let partial = own
             .iter()
             .flat_map(|range| fence.within(*range))
-            .filter(|interval| matches!(interval.standing.hold, Hold::Receiving | Hold::Purging));
+            .filter(|interval| matches!(interval.status.state, RangeState::Receiving | RangeState::Purging));
         let mut told: Vec<_> =
-            partial.map(|interval| Order { range: interval.range, command: Command::Discard }).collect();
+            partial.map(|interval| RangeCommand { range: interval.range, command: Command::Discard }).collect();
         purging = purging.or((!told.is_empty()).then_some(&pnode.name));
         told.extend(
             without(PointRange::ALL, &own)
                 .into_iter()
-                .map(|range| Order { range, command: Command::Disown { after_seconds } }),
+                .map(|range| RangeCommand { range, command: Command::Disown { after_seconds } }),
         );
         orders.insert(pnode.name.clone(), told);
     }
     shards.fence(version, orders).await?;
-    purging.map_or(Ok(()), |pnode| Err(Fault::passing(format!("pnode {pnode} is purging an unfinished copy"))))
+    purging.map_or(Ok(()), |pnode| Err(Fault::transient(format!("pnode {pnode} is purging an unfinished copy"))))
 }

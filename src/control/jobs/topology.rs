@@ -10,35 +10,35 @@ use crate::{
         fleet::{pulse, shards::INSPECT_TIMEOUT},
         rules::{
             fault::{Fault, Stop},
-            operation::{Memo, Stage},
+            operation::{Checkpoint, Stage},
             transitions::{to_owners, widened},
         },
         store::{claims, members},
     },
     placement::{Backend, Edit, PointRange, Ring, RingVersion, coalesce, planner, reshape, without},
     protocol::{
-        fence::{Command, Hold},
+        fence::{Command, RangeState},
         operation::HoldCode,
         shard::{Change, Inspection},
     },
 };
 
 pub async fn run(job: &Job, version: RingVersion, resize: Option<u32>) -> Result<String, Stop> {
-    if job.memo().stage == Stage::Fresh {
+    if job.checkpoint().stage == Stage::Fresh {
         // A new ring is always set up: without its fences it could never be used or changed.
         if version != RingVersion::FIRST {
-            job.heed()?;
+            job.check_stop_requested()?;
         }
-        job.remember(Memo { keeps_claim: version == RingVersion::FIRST, ..job.memo() });
+        job.remember(Checkpoint { keeps_claim: version == RingVersion::FIRST, ..job.checkpoint() });
         enrol(job, version).await?;
-        release(job, Memo { stage: Stage::Begun, keeps_claim: false, ..job.memo() }).await?;
+        release(job, Checkpoint { stage: Stage::Begun, keeps_claim: false, ..job.checkpoint() }).await?;
     }
-    if job.memo().stage == Stage::Begun {
-        job.heed()?;
+    if job.checkpoint().stage == Stage::Begun {
+        job.check_stop_requested()?;
         if let Some(count) = resize {
             resize_to(job, count as usize).await?;
         }
-        release(job, Memo { stage: Stage::Closing, ..job.memo() }).await?;
+        release(job, Checkpoint { stage: Stage::Closing, ..job.checkpoint() }).await?;
     }
     moves::run(job, planner::plan).await?;
     retire(job).await?;
@@ -48,10 +48,10 @@ pub async fn run(job: &Job, version: RingVersion, resize: Option<u32>) -> Result
     Ok("the ring matches its topology".into())
 }
 
-async fn release(job: &Job, memo: Memo) -> Result<(), Stop> {
+async fn release(job: &Job, checkpoint: Checkpoint) -> Result<(), Stop> {
     let transaction = job.begin().await?;
     claims::release(&transaction, job.id).await?;
-    job.commit(transaction, memo).await
+    job.commit(transaction, checkpoint).await
 }
 
 pub async fn enrol(job: &Job, version: RingVersion) -> Result<(), Stop> {
@@ -90,7 +90,7 @@ async fn resize_to(job: &Job, count: usize) -> Result<(), Stop> {
         job.meter.say(format!("resizing to {count} vnodes"));
         let claimed = touched(&*job.claim_for(touched).await?);
         if claimed.is_empty() {
-            return Err(Fault::grave(
+            return Err(Fault::permanent(
                 HoldCode::IllegalTransition,
                 format!(
                     "the ring cannot have {count} vnodes while some are disabled, snapshots, or read-only among \
@@ -113,7 +113,7 @@ async fn resize_to(job: &Job, count: usize) -> Result<(), Stop> {
             change.ring.vnode_count() + edit.upserts.len() - edit.removed.len()
         );
         claims::release(&change.transaction, job.id).await?;
-        job.commit_version(change, edit, &summary, job.memo()).await?;
+        job.commit_version(change, edit, &summary, job.checkpoint()).await?;
     }
 }
 
@@ -122,7 +122,7 @@ async fn check_secured(job: &Job, leaving: &[String]) -> Result<(), Fault> {
     let shards = job.shards().await?;
     let found = shards.inspect_all(&leaving.iter().map(String::as_str).collect_vec(), INSPECT_TIMEOUT).await?;
     let kept = found.iter().flat_map(|(pnode, found)| {
-        found.fence.ranges(|standing| standing.hold == Hold::Kept).into_iter().map(move |range| (pnode, range))
+        found.fence.ranges(|status| status.state == RangeState::Kept).into_iter().map(move |range| (pnode, range))
     });
     let (kept, ring) = (kept.collect_vec(), job.ring().await?);
     let owners = kept
@@ -133,7 +133,7 @@ async fn check_secured(job: &Job, leaving: &[String]) -> Result<(), Fault> {
         .collect_vec();
     let secured = coalesce(shards.inspect_all(&owners, INSPECT_TIMEOUT).await?.values().flat_map(Inspection::secured));
     match kept.iter().find_map(|(pnode, range)| Some((pnode, *without(*range, &secured).first()?))) {
-        Some((pnode, range)) => Err(Fault::passing(format!(
+        Some((pnode, range)) => Err(Fault::transient(format!(
             "pnode {pnode} keeps the rows of {range} until the standbys of pnode {} have them",
             ring.locate_point(range.start).pnode.name()
         ))),
@@ -151,9 +151,9 @@ async fn retire(job: &Job) -> Result<(), Stop> {
             entry.mode
         );
         return Err(if entry.mode.can_move() {
-            Fault::passing("another operation has moved a vnode")
+            Fault::transient("another operation has moved a vnode")
         } else {
-            Fault::grave(HoldCode::IllegalTransition, stuck)
+            Fault::permanent(HoldCode::IllegalTransition, stuck)
         }
         .into());
     }
@@ -170,14 +170,18 @@ async fn retire(job: &Job) -> Result<(), Stop> {
     if job.backend == Backend::Store {
         check_secured(job, &leaving).await?;
         // Leaving takes a version of its own, so that no earlier order to join can undo it.
-        if job.memo().version == RingVersion::default() {
+        if job.checkpoint().version == RingVersion::default() {
             let change = job.begin_on_ring().await?;
-            let memo = Memo { version: change.ring.version().next(), ..job.memo() };
-            job.commit_version(change, Edit::default(), &format!("retiring {}", leaving.join(", ")), memo).await?;
+            let checkpoint = Checkpoint { version: change.ring.version().next(), ..job.checkpoint() };
+            job.commit_version(change, Edit::default(), &format!("retiring {}", leaving.join(", ")), checkpoint)
+                .await?;
         }
         job.shards()
             .await?
-            .direct_all(job.memo().version, leaving.iter().map(|name| (name.clone(), Change::Leave)).collect_vec())
+            .direct_all(
+                job.checkpoint().version,
+                leaving.iter().map(|name| (name.clone(), Change::Leave)).collect_vec(),
+            )
             .await?;
     }
     let change = job.begin_on_ring().await?;
@@ -189,5 +193,7 @@ async fn retire(job: &Job) -> Result<(), Stop> {
         &header.pnodes.iter().map(|pnode| pnode.name()).collect_vec(),
     )
     .await?;
-    job.commit_version(change, Edit { header: Some(header), ..Edit::default() }, &summary, job.memo()).await.map(drop)
+    job.commit_version(change, Edit { header: Some(header), ..Edit::default() }, &summary, job.checkpoint())
+        .await
+        .map(drop)
 }

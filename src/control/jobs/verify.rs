@@ -26,7 +26,7 @@ fn owns_nothing(ring: &Ring, pnode: &str) -> bool {
 }
 
 pub async fn run(job: &Job) -> Result<String, Stop> {
-    job.heed()?;
+    job.check_stop_requested()?;
     let mut faults = vec![];
     for fault in survey(&job.control, &job.ring_name, true).await?.unwell.into_values() {
         match fault.hold {
@@ -55,7 +55,7 @@ pub async fn run(job: &Job) -> Result<String, Stop> {
                 Err(error) if error.code == Code::ForeignIdentity && owns_nothing(&*job.ring().await?, pnode) => break,
                 audited => audited.map_err(|error| Fault::from(error).on(pnode))?,
             };
-            faults.extend(audited.faults.iter().map(|fault| Fault::passing(format!("pnode {pnode}: {fault}"))));
+            faults.extend(audited.faults.iter().map(|fault| Fault::transient(format!("pnode {pnode}: {fault}"))));
             (next, rows) = (audited.next, rows + u64::from(audited.rows));
             job.meter.set_fraction(
                 (at as f64 + PointRange { start: Point::MIN, end: start }.share()) / shards.members.len() as f64,
@@ -64,7 +64,7 @@ pub async fn run(job: &Job) -> Result<String, Stop> {
         }
     }
     if !faults.is_empty() {
-        return Err(Fault::grave(
+        return Err(Fault::permanent(
             HoldCode::VerifyFailed,
             faults.iter().take(FAULTS_SHOWN).map(|fault| &fault.message).join("; "),
         )
@@ -72,7 +72,8 @@ pub async fn run(job: &Job) -> Result<String, Stop> {
     }
     // A proxy that has just died takes a lease to be counted out.
     let version = job.ring().await?.version();
-    let lagging = |_| Fault::grave(HoldCode::VerifyFailed, format!("a proxy is not current: {}", job.meter.detail()));
+    let lagging =
+        |_| Fault::permanent(HoldCode::VerifyFailed, format!("a proxy is not current: {}", job.meter.detail()));
     tokio::time::timeout(Duration::from_secs(15), barrier::reach(job, version)).await.map_err(lagging)??;
     Ok(format!("no fault in {rows} rows, the fences or the proxies"))
 }

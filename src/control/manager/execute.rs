@@ -1,5 +1,5 @@
 //! Runs one operation until it ends, pauses, needs a person or is given to someone else. After a
-//! passing fault it starts again from the record, just as another manager would after a crash.
+//! transient fault it starts again from the record, just as another manager would after a crash.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,14 +20,14 @@ use crate::{
         ApiError, Code,
         operation::{Held, HoldCode, OperationId, OperationState, Progress},
     },
-    transport::{Backoff, Complaint},
+    transport::{Backoff, FailureLog},
 };
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
 
 pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
     let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
-    let (mut backoff, mut complaint, mut moves_done, mut first) = (new_backoff(), Complaint::default(), 0, true);
+    let (mut backoff, mut failures, mut moves_done, mut first) = (new_backoff(), FailureLog::default(), 0, true);
     loop {
         let outcome = match take_up(&control, id, epoch).await {
             Ok(None) => return,
@@ -41,7 +41,7 @@ pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
                 outcome
             }
         };
-        complaint.note(&format!("go on with operation {id}"), &outcome);
+        failures.note(&format!("go on with operation {id}"), &outcome);
         if outcome.is_ok() {
             return;
         }
@@ -58,7 +58,7 @@ async fn take_up(control: &Arc<Control>, id: OperationId, epoch: i64) -> Result<
     }
 }
 
-/// An error is a passing fault.
+/// An error is a transient fault.
 async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), String> {
     let work = async {
         if first {
@@ -144,9 +144,12 @@ async fn stop(job: &Job, state: OperationState, detail: &str, held: Option<Held>
         fraction: if done { 1.0 } else { progress.fraction },
         ..progress
     };
-    operations::take_turn(&transaction, &record, &record.memo, &progress, detail).await?;
+    operations::save_checkpoint(&transaction, &record, &record.checkpoint, &progress, detail).await?;
     operations::stop(&transaction, job.id, state, detail, held).await?;
-    if record.memo.wave.is_none() && !record.memo.keeps_claim && !matches!(record.work, Work::Recover { .. }) {
+    if record.checkpoint.wave.is_none()
+        && !record.checkpoint.keeps_claim
+        && !matches!(record.work, Work::Recover { .. })
+    {
         claims::release(&transaction, job.id).await?;
     }
     match record.work {

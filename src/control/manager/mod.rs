@@ -1,5 +1,5 @@
 //! Holds this process's session, does the primary's duties if it is elected, and runs the
-//! operations that it is given. Notifications only hurry these loops along.
+//! operations that it is given. Each loop polls, and a notification only wakes it early.
 
 mod execute;
 mod operations;
@@ -18,14 +18,14 @@ use tokio_util::task::AbortOnDropHandle;
 
 use self::{
     operations::work,
-    session::{TICK, hold_session},
+    session::{TICK, keep_session},
 };
 use super::{
     context::Control,
     fleet::{doubt, pulse},
     store::{events, retention},
 };
-use crate::{protocol::pulse::INTERVAL, sabotage, transport::Complaint};
+use crate::{protocol::pulse::INTERVAL, sabotage, transport::FailureLog};
 
 const PATROL_EVERY: Duration = Duration::from_secs(2);
 
@@ -41,61 +41,61 @@ pub async fn run(control: &Arc<Control>) -> Result<Infallible, String> {
         tokio::spawn(truncate(Arc::clone(control))),
     ];
     let _loops = loops.map(AbortOnDropHandle::new);
-    hold_session(control).await
+    keep_session(control).await
 }
 
 async fn listen(control: Arc<Control>) -> Infallible {
     loop {
-        let heard = || _ = (!sabotage::armed("drop_notifications")).then(|| control.news.send_replace(()));
+        let heard = || _ = (!sabotage::armed("drop_notifications")).then(|| control.wake_loops.send_replace(()));
         _ = control.database.listen(events::CHANNEL, heard).await;
         sleep(TICK).await;
     }
 }
 
 async fn follow_rings(control: Arc<Control>) -> Infallible {
-    let mut news = control.news.subscribe();
+    let mut wakes = control.wake_loops.subscribe();
     loop {
         _ = async { control.rings.refresh(&control.database.connect().await?).await }.await;
-        _ = timeout(TICK / 2, news.changed()).await;
+        _ = timeout(TICK / 2, wakes.changed()).await;
     }
 }
 
 async fn patrol(control: Arc<Control>) -> Infallible {
-    let mut known = patrol::Troubles::default();
+    let mut known = patrol::KnownFaults::default();
     loop {
         if control.is_primary.load(Relaxed) {
             _ = patrol::patrol(&control, &mut known).await;
             sleep(PATROL_EVERY).await;
         } else {
-            patrol::stand_down(&mut known);
+            patrol::forget_findings(&mut known);
             sleep(TICK).await;
         }
     }
 }
 
 async fn advance_pulses(control: Arc<Control>) -> Infallible {
-    let mut complaint = Complaint::default();
+    let mut failures = FailureLog::default();
     loop {
         let next = Instant::now() + INTERVAL;
-        complaint.note("advance the pulses", &pulse::advance_group(&control).await);
+        failures.note("advance the pulses", &pulse::advance_group(&control).await);
         sleep_until(next).await;
     }
 }
 
 async fn settle_doubts(control: Arc<Control>) -> Infallible {
-    let (mut complaint, mut watches) = (Complaint::default(), HashMap::new());
+    let (mut failures, mut watches) = (FailureLog::default(), HashMap::new());
     loop {
-        complaint.note("look for another control", &doubt::settle_doubts(&control, &mut watches).await);
+        failures.note("look for another control", &doubt::settle_doubts(&control, &mut watches).await);
         sleep(TICK).await;
     }
 }
 
 async fn truncate(control: Arc<Control>) -> Infallible {
-    let (mut complaint, retention) = (Complaint::default(), control.settings.retention);
+    let (mut failures, retention) = (FailureLog::default(), control.settings.retention);
     loop {
         sleep((retention / 4).clamp(TICK, Duration::from_secs(600))).await;
         if control.is_primary.load(Relaxed) {
-            complaint.note("truncate history", &retention::truncate(&control.database, retention).await);
+            failures.note("truncate history", &retention::truncate(&control.database, retention).await);
         }
     }
 }

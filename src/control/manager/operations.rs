@@ -14,7 +14,7 @@ use super::{execute, session::TICK};
 use crate::{
     control::{context::Control, rules::assignment::spread, store::sessions},
     protocol::ApiError,
-    transport::Complaint,
+    transport::FailureLog,
 };
 
 /// Gives `true` once enough managers have been seen to start assigning.
@@ -33,12 +33,12 @@ async fn assign(control: &Control, waited_enough: bool) -> Result<bool, ApiError
 }
 
 pub async fn work(control: Arc<Control>) -> Infallible {
-    let (mut news, mut complaint, started) = (control.news.subscribe(), Complaint::default(), Instant::now());
+    let (mut wakes, mut failures, started) = (control.wake_loops.subscribe(), FailureLog::default(), Instant::now());
     let (mut running, mut assigning) = (HashMap::<_, AbortOnDropHandle<()>>::new(), false);
     loop {
         if control.is_primary.load(Relaxed) {
             let assigned = assign(&control, assigning || started.elapsed() >= control.settings.min_managers_wait).await;
-            complaint.note("assign operations", &assigned);
+            failures.note("assign operations", &assigned);
             assigning |= assigned == Ok(true);
         }
         if let Ok(duties) =
@@ -52,6 +52,6 @@ pub async fn work(control: Arc<Control>) -> Infallible {
             }
         }
         sleep(Duration::from_millis(10)).await;
-        _ = timeout(TICK, news.changed()).await;
+        _ = timeout(TICK, wakes.changed()).await;
     }
 }

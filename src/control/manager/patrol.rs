@@ -15,17 +15,17 @@ use crate::{
 };
 
 /// By ring and pnode.
-pub type Troubles = BTreeMap<(String, String), Option<HoldCode>>;
+pub type KnownFaults = BTreeMap<(String, String), Option<HoldCode>>;
 
-pub fn stand_down(known: &mut Troubles) {
+pub fn forget_findings(known: &mut KnownFaults) {
     known.clear();
     UNWELL.reset();
 }
 
 /// Surveys the `store` rings of this group, and adds an event for each change in a pnode's health.
-pub async fn patrol(control: &Arc<Control>, known: &mut Troubles) -> Result<(), ApiError> {
+pub async fn patrol(control: &Arc<Control>, known: &mut KnownFaults) -> Result<(), ApiError> {
     let (names, mut now) =
-        (rings::names_in_group(&control.database.connect().await?, &control.settings.group).await?, Troubles::new());
+        (rings::names_in_group(&control.database.connect().await?, &control.settings.group).await?, KnownFaults::new());
     for ring in names {
         for (pnode, fault) in survey(control, &ring, true).await?.unwell {
             if known.get(&(ring.clone(), pnode.clone())) != Some(&fault.hold) {

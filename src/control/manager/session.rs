@@ -10,7 +10,7 @@ use crate::{
         store::{doubts, sessions},
     },
     protocol::Code,
-    transport::Complaint,
+    transport::FailureLog,
 };
 
 pub const TICK: Duration = Duration::from_millis(500);
@@ -22,8 +22,8 @@ pub async fn hand_over(control: &Control) {
     _ = timeout(BEAT_TIMEOUT, leave).await;
 }
 
-pub async fn hold_session(control: &Control) -> Result<Infallible, String> {
-    let (mut complaint, mut has_joined, mut news) = (Complaint::default(), false, control.news.subscribe());
+pub async fn keep_session(control: &Control) -> Result<Infallible, String> {
+    let (mut failures, mut has_joined, mut wakes) = (FailureLog::default(), false, control.wake_loops.subscribe());
     loop {
         let beat = async {
             let db = control.heartbeat.connect().await?;
@@ -35,14 +35,14 @@ pub async fn hold_session(control: &Control) -> Result<Infallible, String> {
                     .because(format!("another control has the id {}; give each its own --id", control.me.id)));
             }
             has_joined = true;
-            sessions::keep_house(&db, &control.incarnation).await
+            sessions::expire_and_elect(&db, &control.incarnation).await
         };
         let result = timeout(BEAT_TIMEOUT, beat)
             .await
             .unwrap_or_else(|_| Err(Code::Unavailable.because("PostgreSQL did not answer in time")));
-        complaint.note("hold a session", &result);
+        failures.note("hold a session", &result);
         if control.is_primary.swap(result == Ok(true), Relaxed) != (result == Ok(true)) {
-            control.news.send_replace(());
+            control.wake_loops.send_replace(());
         }
         *control.health.lock() = result.clone().map(drop).map_err(|error| Code::Unavailable.because(error.message));
         if result.is_err() {
@@ -51,7 +51,7 @@ pub async fn hold_session(control: &Control) -> Result<Infallible, String> {
         // One that is not primary also looks when there is news, in case the primary has left.
         sleep(TICK / 5).await;
         _ = timeout(TICK - TICK / 5, async {
-            if result == Ok(false) { _ = news.changed().await } else { std::future::pending().await }
+            if result == Ok(false) { _ = wakes.changed().await } else { std::future::pending().await }
         })
         .await;
     }

@@ -6,29 +6,32 @@ use itertools::Itertools;
 
 use crate::{
     placement::{Point, PointRange, Slot},
-    protocol::fence::{Fence, Hold, Standing},
+    protocol::fence::{Fence, RangeState, RangeStatus},
 };
 
 /// Points for which one pnode has the best copy, or none has any.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stretch {
     pub range: PointRange,
-    pub best: Option<(Slot, Standing)>,
+    pub best: Option<(Slot, RangeStatus)>,
 }
 
-fn best_at(fences: &BTreeMap<Slot, Fence>, point: Point) -> Option<(Slot, Standing)> {
-    let whole =
-        fences.iter().map(|(slot, fence)| (*slot, *fence.at(point))).filter(|(_, it)| it.hold.is_whole()).collect_vec();
+fn best_at(fences: &BTreeMap<Slot, Fence>, point: Point) -> Option<(Slot, RangeStatus)> {
+    let whole = fences
+        .iter()
+        .map(|(slot, fence)| (*slot, *fence.at(point)))
+        .filter(|(_, it)| it.state.is_whole())
+        .collect_vec();
     // A sealed copy may not have been confirmed, and its frozen source has all that it can have.
-    let is_outranked = |sealed: &Standing| {
-        sealed.hold == Hold::Sealed
-            && whole.iter().any(|(_, source)| source.hold == Hold::Frozen && source.copy == sealed.copy)
+    let is_outranked = |sealed: &RangeStatus| {
+        sealed.state == RangeState::Sealed
+            && whole.iter().any(|(_, source)| source.state == RangeState::Frozen && source.copy == sealed.copy)
     };
     whole
         .iter()
         .copied()
         .filter(|(_, it)| !is_outranked(it))
-        .max_by_key(|(slot, it)| (it.whole_as_of(), it.hold.serves(), *slot))
+        .max_by_key(|(slot, it)| (it.whole_as_of(), it.state.serves(), *slot))
 }
 
 /// Covers every point once, in order.

@@ -27,7 +27,7 @@ pub fn decide(ring: &Ring, lost: Slot, fences: &BTreeMap<Slot, Fence>) -> Option
         .map(|part| Fate {
             range: part.range,
             to: part.best.map_or(lost, |(slot, _)| slot),
-            rows_as_of: part.best.and_then(|(_, standing)| standing.whole_as_of()),
+            rows_as_of: part.best.and_then(|(_, status)| status.whole_as_of()),
         })
         .collect_vec();
     if fences.contains_key(&lost) {

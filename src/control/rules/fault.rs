@@ -17,16 +17,16 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn passing(message: impl Into<String>) -> Self {
+    pub fn transient(message: impl Into<String>) -> Self {
         Self { hold: None, message: message.into(), pnode: None, spoils_copy: false }
     }
 
     pub fn lost_copy(message: impl Into<String>) -> Self {
-        Self { spoils_copy: true, ..Self::passing(message) }
+        Self { spoils_copy: true, ..Self::transient(message) }
     }
 
-    pub fn grave(code: HoldCode, message: impl Into<String>) -> Self {
-        Self { hold: Some(code), ..Self::passing(message) }
+    pub fn permanent(code: HoldCode, message: impl Into<String>) -> Self {
+        Self { hold: Some(code), ..Self::transient(message) }
     }
 
     pub fn on(self, pnode: &str) -> Self {

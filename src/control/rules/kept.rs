@@ -22,12 +22,7 @@ pub fn expiries(
     let secured = coalesce(well.values().flat_map(Inspection::secured));
     let needed = coalesce(without(PointRange::ALL, &secured).into_iter().chain(claimed.iter().copied()));
     let free = |found: &Inspection| -> Vec<_> {
-        found
-            .fence
-            .ranges(|standing| standing.is_due(now))
-            .into_iter()
-            .flat_map(|range| without(range, &needed))
-            .collect()
+        found.fence.ranges(|status| status.is_due(now)).into_iter().flat_map(|range| without(range, &needed)).collect()
     };
     well.iter().map(|(pnode, found)| (pnode.clone(), free(found))).filter(|(_, ranges)| !ranges.is_empty()).collect()
 }
@@ -35,7 +30,7 @@ pub fn expiries(
 /// Names the pnodes whose standbys have been holding up a purge.
 pub fn delays(well: &BTreeMap<String, Inspection>, now: Timestamp) -> impl Iterator<Item = String> {
     let overdue =
-        coalesce(well.values().flat_map(|found| found.fence.ranges(|standing| standing.is_due(now - USUAL_DELAY))));
+        coalesce(well.values().flat_map(|found| found.fence.ranges(|status| status.is_due(now - USUAL_DELAY))));
     well.iter().filter(move |(_, found)| any_overlap(&found.unreplicated, &overdue)).map(|(pnode, _)| {
         format!(
             "pnode {pnode}: a standby lacks vnodes that have moved here, so their sources keep the rows; let it catch \

@@ -67,7 +67,7 @@ pub enum Stage {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memo {
+pub struct Checkpoint {
     pub stage: Stage,
     /// The ring version that orders this stage's commands.
     pub version: RingVersion,
@@ -86,10 +86,10 @@ pub struct Memo {
     pub ranges: Vec<PointRange>,
 }
 
-/// What a person has asked of a running operation.
+/// An operator has asked a running operation to stop.
 #[derive(Clone, Copy, Debug, PartialEq, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum Order {
+pub enum StopRequest {
     Pause,
     Cancel,
 }

@@ -5,7 +5,7 @@ use crate::{
     placement::{Header, PointRange, Ring, RingVersion, without},
     protocol::{
         self,
-        fence::{Command, Fence, Hold, Order},
+        fence::{Command, Fence, RangeCommand, RangeState},
         operation::HoldCode,
         shard::{Expected, Inspection},
     },
@@ -18,27 +18,27 @@ pub fn compare(
     pnode: &str,
     fence: &Fence,
     claimed: &[PointRange],
-) -> (Option<String>, Vec<Order>) {
+) -> (Option<String>, Vec<RangeCommand>) {
     let (mut disagreement, mut leftovers) = (None, vec![]);
-    for interval in fence.intervals().iter().filter(|interval| interval.standing.version <= ring.version()) {
-        let standing = interval.standing;
+    for interval in fence.intervals().iter().filter(|interval| interval.status.version <= ring.version()) {
+        let status = interval.status;
         for range in without(interval.range, claimed) {
             for run in runs[runs.partition_point(|run| run.range.end < range.start)..]
                 .iter()
                 .take_while(|run| run.range.start <= range.end)
             {
                 let (range, owner) = (run.range.intersect(range).unwrap_or(range), ring.owner(&run.entry).name());
-                match standing.hold {
-                    Hold::Owned if owner == pnode && standing.mode == run.entry.mode => {}
-                    Hold::Absent | Hold::Kept | Hold::Purging if owner != pnode => {}
-                    Hold::Receiving | Hold::Sealed if owner != pnode => {
-                        leftovers.push(Order { range, command: Command::Discard })
+                match status.state {
+                    RangeState::Owned if owner == pnode && status.mode == run.entry.mode => {}
+                    RangeState::Absent | RangeState::Kept | RangeState::Purging if owner != pnode => {}
+                    RangeState::Receiving | RangeState::Sealed if owner != pnode => {
+                        leftovers.push(RangeCommand { range, command: Command::Discard })
                     }
                     hold => {
                         _ = disagreement.get_or_insert_with(|| {
                             format!(
                                 "its fence for {range} is {hold} and {}, and the ring gives that to {owner} as {}",
-                                standing.mode, run.entry.mode
+                                status.mode, run.entry.mode
                             )
                         })
                     }
@@ -60,9 +60,9 @@ pub fn version_seen(found: &Inspection, ring: &Ring) -> RingVersion {
 }
 
 /// Whether the database that answered is the one that the ring knows, and all of it.
-pub fn judge(found: &Inspection, expected: &Expected) -> Result<(), Fault> {
+pub fn check_identity(found: &Inspection, expected: &Expected) -> Result<(), Fault> {
     if !protocol::compatible(found.protocol) {
-        return Err(Fault::grave(
+        return Err(Fault::permanent(
             HoldCode::IncompatibleVersion,
             format!("it speaks protocol {}, and this control speaks {}", found.protocol, protocol::PROTOCOL),
         ));
@@ -72,10 +72,10 @@ pub fn judge(found: &Inspection, expected: &Expected) -> Result<(), Fault> {
             || "an empty database: its own was wiped or replaced".to_owned(),
             |other| format!("the database of pnode {} in ring {}", other.address.pnode, other.ring),
         );
-        return Err(Fault::grave(HoldCode::ForeignIdentity, format!("its address leads to {what}")));
+        return Err(Fault::permanent(HoldCode::ForeignIdentity, format!("its address leads to {what}")));
     }
     if found.identity.quarantined {
-        return Err(Fault::grave(
+        return Err(Fault::permanent(
             HoldCode::ShardRestored,
             "its database was restored from a backup or has otherwise gone back in time, and serves nothing",
         ));
@@ -85,7 +85,7 @@ pub fn judge(found: &Inspection, expected: &Expected) -> Result<(), Fault> {
 
 /// Why a database that the ring does not know yet cannot join it.
 pub fn objection(found: &Inspection, ring: &Header, pnode: &str) -> Option<String> {
-    let holds_rows = found.fence.intervals().iter().any(|interval| interval.standing.hold != Hold::Absent);
+    let holds_rows = found.fence.intervals().iter().any(|interval| interval.status.state != RangeState::Absent);
     match &found.identity.member {
         _ if !protocol::compatible(found.protocol) => {
             Some(format!("it speaks protocol {}, and this control speaks {}", found.protocol, protocol::PROTOCOL))

@@ -21,10 +21,9 @@ pub fn rebuild(
     accept_data_loss: bool,
 ) -> Result<Vec<Entry>, String> {
     let owner = |Stretch { range, best }| {
-        let usable = best.filter(|(_, standing)| standing.hold.serves() || accept_data_loss);
+        let usable = best.filter(|(_, status)| status.state.serves() || accept_data_loss);
         let heir = header.pnodes.iter().find(|pnode| accept_data_loss && pnode.weight > 0.0);
-        let owner =
-            usable.map(|(slot, standing)| (slot, standing.mode)).or(heir.map(|pnode| (pnode.slot, Mode::Writable)));
+        let owner = usable.map(|(slot, status)| (slot, status.mode)).or(heir.map(|pnode| (pnode.slot, Mode::Writable)));
         owner.map(|(slot, mode)| (range.start, slot, mode)).ok_or_else(|| {
             format!(
                 "no pnode in the file serves the newest copy of {range}; list every pnode that held data, those being \

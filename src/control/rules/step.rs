@@ -2,7 +2,7 @@
 
 use super::{
     fault::Fault,
-    operation::Order,
+    operation::StopRequest,
     wave::{Leg, Side, Wave},
 };
 use crate::{
@@ -86,12 +86,12 @@ pub fn script(mover: Mover, wave: &Wave) -> &'static [Task] {
     let unreleased = sabotage::removed(Safeguard::Release);
     match (mover, wave.phase) {
         (_, Phase::Pending | Phase::Done | Phase::Cancelled) => &[],
-        (Mover::Shards, Phase::Copying) if wave.lingered.is_some() => {
+        (Mover::Shards, Phase::Copying) if wave.paused_at.is_some() => {
             &[Log, Receive, Transfer, Recompare, Barrier, Transfer]
         }
         (Mover::Shards, Phase::Copying) => &[Log, Receive, Transfer, Barrier, Transfer],
         (Mover::Shards, Phase::ReadOnly) => &[Freeze, Barrier],
-        (Mover::Shards, Phase::Moving) if wave.lingered > Some(Phase::Copying) => &[Drain, Seal, Recompare, Confirm],
+        (Mover::Shards, Phase::Moving) if wave.paused_at > Some(Phase::Copying) => &[Drain, Seal, Recompare, Confirm],
         (Mover::Shards, Phase::Moving) => &[Drain, Seal, Confirm],
         (Mover::Shards, Phase::Committed) if unreleased => &[Adopt, BriefBarrier],
         (Mover::Shards, Phase::Committed) => &[Adopt, BriefBarrier, Release],
@@ -114,7 +114,7 @@ pub struct Seen {
     pub done: usize,
     /// What the next task met.
     pub fault: Option<Fault>,
-    pub order: Option<Order>,
+    pub stop_request: Option<StopRequest>,
     pub pause_at: Option<Phase>,
     /// The time for which writes may wait has run out, or nobody knows when it began.
     pub overdue: bool,
@@ -133,7 +133,7 @@ pub enum Action {
 pub fn is_timed(wave: &Wave, seen: &Seen) -> bool {
     let blocks_writes = |phase: Option<Phase>| matches!(phase, Some(Phase::ReadOnly | Phase::Moving));
     blocks_writes(Some(wave.phase))
-        && !blocks_writes(wave.lingered)
+        && !blocks_writes(wave.paused_at)
         && !blocks_writes(seen.pause_at)
         && seen.mover != Mover::Person
 }
@@ -142,24 +142,24 @@ pub fn step(wave: &Wave, seen: &Seen) -> Action {
     let ends_copy = seen.fault.as_ref().is_some_and(|fault| fault.hold.is_some() || fault.spoils_copy);
     let (turn_back, next) = match wave.phase {
         Phase::Pending => (false, Phase::Copying),
-        // Nobody waits on a copy, so it keeps its progress through a passing fault or a pause.
-        Phase::Copying => (ends_copy || seen.order == Some(Order::Cancel), Phase::ReadOnly),
+        // Nobody waits on a copy, so it keeps its progress through a transient fault or a pause.
+        Phase::Copying => (ends_copy || seen.stop_request == Some(StopRequest::Cancel), Phase::ReadOnly),
         Phase::ReadOnly | Phase::Moving => {
             let next = if wave.phase == Phase::ReadOnly { Phase::Moving } else { Phase::Committed };
-            (seen.fault.is_some() || seen.order.is_some() || (seen.overdue && is_timed(wave, seen)), next)
+            (seen.fault.is_some() || seen.stop_request.is_some() || (seen.overdue && is_timed(wave, seen)), next)
         }
         Phase::Committed => (false, Phase::Writable),
         Phase::Writable | Phase::Done => (false, Phase::Done),
         Phase::RollingBack | Phase::Cancelled => (false, Phase::Pending),
     };
     let awaits_person =
-        seen.mover == Mover::Person && wave.phase == Phase::Moving && wave.lingered != Some(Phase::Moving);
+        seen.mover == Mover::Person && wave.phase == Phase::Moving && wave.paused_at != Some(Phase::Moving);
     match (&seen.fault, script(seen.mover, wave).get(seen.done)) {
         _ if turn_back => Action::Enter(Phase::RollingBack),
         (Some(fault), _) => Action::Report(fault.clone()),
-        _ if wave.phase == Phase::Copying && seen.order == Some(Order::Pause) => Action::Pause,
+        _ if wave.phase == Phase::Copying && seen.stop_request == Some(StopRequest::Pause) => Action::Pause,
         (None, Some(task)) => Action::Do(*task),
-        _ if seen.order.is_none() && (seen.pause_at == Some(wave.phase) || awaits_person) => Action::Pause,
+        _ if seen.stop_request.is_none() && (seen.pause_at == Some(wave.phase) || awaits_person) => Action::Pause,
         _ => Action::Enter(next),
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     placement::{Mode, PointRange, Ring, coalesce, transitions::Condition},
     protocol::{
         ApiError, Code,
-        fence::{Command, Order},
+        fence::{Command, RangeCommand},
     },
 };
 
@@ -45,15 +45,19 @@ pub fn widened(ring: &Ring, ranges: &[PointRange]) -> Vec<PointRange> {
 }
 
 /// For each pnode, a command for the parts of the ranges that it owns.
-pub fn to_owners(ring: &Ring, ranges: &[PointRange], command: fn(Mode) -> Command) -> BTreeMap<String, Vec<Order>> {
-    let mut orders = BTreeMap::<String, Vec<Order>>::new();
+pub fn to_owners(
+    ring: &Ring,
+    ranges: &[PointRange],
+    command: fn(Mode) -> Command,
+) -> BTreeMap<String, Vec<RangeCommand>> {
+    let mut orders = BTreeMap::<String, Vec<RangeCommand>>::new();
     for vnode in ranges.iter().flat_map(|range| ring.vnodes_in(*range)) {
         let (own, command) =
             (orders.entry(ring.owner(&vnode.entry).name.clone()).or_default(), command(vnode.entry.mode));
         match own.last_mut().filter(|last| last.command == command && last.range.end.next() == Some(vnode.range.start))
         {
             Some(last) => last.range.end = vnode.range.end,
-            None => own.push(Order { range: vnode.range, command }),
+            None => own.push(RangeCommand { range: vnode.range, command }),
         }
     }
     orders

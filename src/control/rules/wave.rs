@@ -9,7 +9,7 @@ use super::fault::Fault;
 use crate::{
     placement::{Edit, Entry, Mode, PointRange, Ring, RingVersion, Transit, Vnode, planner::Move},
     protocol::{
-        fence::{Command, Order},
+        fence::{Command, RangeCommand},
         operation::Phase,
     },
 };
@@ -33,7 +33,8 @@ pub struct Wave {
     pub copy: RingVersion,
     pub legs: Vec<Leg>,
     /// The last phase in which it was paused.
-    pub lingered: Option<Phase>,
+    #[serde(rename = "lingered")]
+    pub paused_at: Option<Phase>,
     /// Why it is rolling back.
     pub fault: Option<Fault>,
     /// When its vnodes last stopped taking writes.
@@ -60,7 +61,7 @@ impl Wave {
             false => Err((low, high)),
         };
         let (legs, version) = (moves.iter().map(leg).coalesce(join).collect(), ring.version());
-        Self { phase: Phase::Pending, version, copy: version, legs, lingered: None, fault: None, frozen_at: None }
+        Self { phase: Phase::Pending, version, copy: version, legs, paused_at: None, fault: None, frozen_at: None }
     }
 
     pub fn vnodes<'a>(&'a self, ring: &'a Ring) -> impl Iterator<Item = (&'a Leg, Vnode)> {
@@ -102,11 +103,11 @@ impl Wave {
     }
 
     /// What to tell each pnode on one side.
-    pub fn orders(&self, side: Side, command: impl Fn(&Leg) -> Command) -> BTreeMap<String, Vec<Order>> {
+    pub fn orders(&self, side: Side, command: impl Fn(&Leg) -> Command) -> BTreeMap<String, Vec<RangeCommand>> {
         let mut orders = BTreeMap::<_, Vec<_>>::new();
         for leg in &self.legs {
             let pnode = if side == Side::Source { &leg.from } else { &leg.to };
-            orders.entry(pnode.clone()).or_default().push(Order { range: leg.range, command: command(leg) });
+            orders.entry(pnode.clone()).or_default().push(RangeCommand { range: leg.range, command: command(leg) });
         }
         orders
     }

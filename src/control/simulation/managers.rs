@@ -13,7 +13,7 @@ use crate::{
         assignment::spread,
         claims::{Claim, Wants, blocker},
         fault::Fault,
-        operation::Order,
+        operation::StopRequest,
         step::{Action, Mover, Seen, Task, step},
         transitions::widened,
         wave::Wave,
@@ -38,7 +38,7 @@ struct Record {
     kind: Kind,
     range: PointRange,
     wave: Option<Wave>,
-    order: Option<Order>,
+    stop_request: Option<StopRequest>,
     paused: bool,
     owner: Option<String>,
     epoch: u64,
@@ -105,17 +105,21 @@ impl World {
             let id = OperationId(self.managers.number().into());
             self.managers.operations.insert(
                 id,
-                Record { kind, range, wave: None, order: None, paused: false, owner: None, epoch: 0, turn: 0 },
+                Record { kind, range, wave: None, stop_request: None, paused: false, owner: None, epoch: 0, turn: 0 },
             );
         }
-        let (order, gives_order, resumes) =
-            ([Order::Cancel, Order::Pause][self.random.usize(..2)], self.mishap(8), !self.stormy || self.mishap(2));
+        let (order, gives_order, resumes) = (
+            [StopRequest::Cancel, StopRequest::Pause][self.random.usize(..2)],
+            self.mishap(8),
+            !self.stormy || self.mishap(2),
+        );
         if let Some(record) =
             self.pick(self.managers.operations.len()).and_then(|at| self.managers.operations.values_mut().nth(at))
-            && record.order != Some(Order::Cancel)
+            && record.stop_request != Some(StopRequest::Cancel)
             && (gives_order || (record.paused && resumes))
         {
-            (record.order, record.paused, record.epoch) = (gives_order.then_some(order), false, record.epoch + 1);
+            (record.stop_request, record.paused, record.epoch) =
+                (gives_order.then_some(order), false, record.epoch + 1);
         }
 
         let rarity = 4 * self.scale.operations as u32;
@@ -134,7 +138,7 @@ impl World {
                     mover: Mover::Shards,
                     done: 0,
                     fault: None,
-                    order: record.order,
+                    stop_request: record.stop_request,
                     pause_at: None,
                     overdue: true,
                 };
@@ -157,7 +161,9 @@ impl World {
                 driver.calls[at].call = next_call;
                 self.network.push(driver.calls[at].clone());
             }
-            Ok(Answer::Mismatch) => driver.seen.fault = Some(Fault::grave(HoldCode::ComparisonFailed, "they differ")),
+            Ok(Answer::Mismatch) => {
+                driver.seen.fault = Some(Fault::permanent(HoldCode::ComparisonFailed, "they differ"))
+            }
             Err(error) => driver.seen.fault = Some(error.into()),
         }
     }
@@ -181,7 +187,7 @@ impl World {
                 if driver.calls.iter().all(|message| self.is_working_on(message.call)) && !self.mishap(100) {
                     return Ok(true);
                 }
-                driver.seen.fault = Some(Fault::passing("no answer"));
+                driver.seen.fault = Some(Fault::transient("no answer"));
             }
             driver.seen.fault.take_if(|_| task == Task::Discard);
             (driver.task, driver.calls, driver.seen.done) =
@@ -202,7 +208,7 @@ impl World {
             Action::Do(task) => self.perform(driver, task, &wave),
             _ if !is_current => return Ok(false),
             Action::Report(_) => return Ok(false),
-            Action::Pause => return Ok(self.save(driver, Some(Wave { lingered: Some(wave.phase), ..wave }), true)),
+            Action::Pause => return Ok(self.save(driver, Some(Wave { paused_at: Some(wave.phase), ..wave }), true)),
             Action::Enter(Phase::Done) if matches!(driver.record.kind, Kind::Move(_)) => {
                 self.managers.claims.retain(|claim| claim.operation != driver.id);
                 return Ok(self.managers.operations.remove(&driver.id).is_none());
@@ -242,7 +248,7 @@ impl World {
     fn begin(&mut self, driver: &mut Driver) -> bool {
         let (id, range) = (driver.id, widened(self.ring(), &[driver.record.range])[0]);
         let (wants, claims) = (Wants::from([(String::new(), vec![range])]), &mut self.managers.claims);
-        if driver.record.order.is_none() {
+        if driver.record.stop_request.is_none() {
             let claim = Claim { operation: id, granted: blocker(claims, id, &wants).is_none(), wants };
             match claims.iter_mut().find(|known| known.operation == id) {
                 Some(known) => *known = claim.clone(),
@@ -272,7 +278,7 @@ impl World {
             self.issue(edit);
         }
         self.managers.claims.retain(|claim| claim.operation != id);
-        if driver.record.order == Some(Order::Pause) {
+        if driver.record.stop_request == Some(StopRequest::Pause) {
             return self.save(driver, None, true);
         }
         self.managers.operations.remove(&id);

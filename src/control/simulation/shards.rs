@@ -11,7 +11,7 @@ use crate::{
     protocol::{
         ApiError, Code,
         batch::Refusal,
-        fence::{Command, Fence, Hold, Order},
+        fence::{Command, Fence, RangeCommand, RangeState},
         shard::{Goal, Stage},
     },
 };
@@ -27,7 +27,7 @@ pub struct Copying {
 
 #[derive(Clone)]
 pub enum Request {
-    Fence(RingVersion, Vec<Order>),
+    Fence(RingVersion, Vec<RangeCommand>),
     Step(Copying, Goal),
     Taken(Copying, Vec<u64>),
 }
@@ -63,17 +63,17 @@ impl Shard {
         let orders: Vec<_> = ring
             .runs()
             .filter(|run| run.entry.slot == slot)
-            .map(|run| Order { range: run.range, command: Command::Own(Mode::Writable) })
+            .map(|run| RangeCommand { range: run.range, command: Command::Own(Mode::Writable) })
             .collect();
         Self { fence: Fence::default().apply(ring.version(), &orders, NOW).unwrap(), ..Self::default() }
     }
 
     /// Gives what the key held.
     pub fn serve(&mut self, key: Point, write: Option<Option<u64>>) -> Result<Option<u64>, Refusal> {
-        let standing = self.fence.at(key);
-        let Some(value) = write else { return standing.admit_read().map(|()| self.rows.get(&key).copied()) };
-        standing.admit_write(None)?;
-        if standing.logs_writes() {
+        let status = self.fence.at(key);
+        let Some(value) = write else { return status.admit_read().map(|()| self.rows.get(&key).copied()) };
+        status.admit_write(None)?;
+        if status.logs_writes() {
             self.last_change += 1;
             self.changes.push((self.last_change, key));
         }
@@ -95,7 +95,7 @@ impl World {
                 shard.fence.apply(*version, orders, NOW).map(|fence| shard.fence = fence).map(|()| Some(Answer::Done))
             }
             Request::Taken(Copying { range, copy, .. }, ids) => {
-                let admitted = shard.fence.admit_copy(*range, *copy, &[Hold::Logging, Hold::Frozen]);
+                let admitted = shard.fence.admit_copy(*range, *copy, &[RangeState::Logging, RangeState::Frozen]);
                 admitted.map(|()| shard.changes.retain(|(id, _)| !ids.contains(id))).map(|()| Some(Answer::Again))
             }
             Request::Step(copying, goal) => self.begin_step(&message, *copying, *goal),
@@ -112,7 +112,7 @@ impl World {
         target.fence.admit_copy(
             range,
             copy,
-            if confirms { &[Hold::Sealed] } else { &[Hold::Receiving, Hold::Sealed] },
+            if confirms { &[RangeState::Sealed] } else { &[RangeState::Receiving, RangeState::Sealed] },
         )?;
         if target.open.iter().any(|chunk| (chunk.copying.range, chunk.copying.copy) == (range, copy)) {
             return Err(Code::Unavailable.because("another step has its turn"));
@@ -120,7 +120,7 @@ impl World {
         source.fence.admit_copy(
             range,
             copy,
-            if confirms { &[Hold::Frozen] } else { &[Hold::Logging, Hold::Frozen] },
+            if confirms { &[RangeState::Frozen] } else { &[RangeState::Logging, RangeState::Frozen] },
         )?;
 
         let pending: Vec<_> = source.changes.iter().filter(|(_, key)| range.contains(*key)).collect();
@@ -204,9 +204,9 @@ impl World {
     pub fn purge(&mut self) -> Result<(), Violation> {
         let number = self.random.usize(..self.shards.len());
         let shard = &mut self.shards[number];
-        shard.changes.retain(|(_, key)| matches!(shard.fence.at(*key).hold, Hold::Logging | Hold::Frozen));
+        shard.changes.retain(|(_, key)| matches!(shard.fence.at(*key).state, RangeState::Logging | RangeState::Frozen));
         if let Some(interval) =
-            shard.fence.intervals().iter().copied().find(|interval| interval.standing.hold == Hold::Purging)
+            shard.fence.intervals().iter().copied().find(|interval| interval.status.state == RangeState::Purging)
         {
             let first = shard.within(interval.range).next().map(|(key, _)| *key);
             match first {

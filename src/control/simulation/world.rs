@@ -207,7 +207,7 @@ impl World {
             }
         };
         match refused {
-            Some((refusal, routed)) if !retry::is_passing(&refusal, routed) => {
+            Some((refusal, routed)) if !retry::is_transient(&refusal, routed) => {
                 return Err(Violation::NeedsAPerson(format!("a move failed a request: {refusal}")));
             }
             // The hold timeout.
@@ -240,10 +240,10 @@ impl World {
 
     fn check_key(&self, shard: usize, key: Point, is_owner: bool) -> Result<(), Violation> {
         let Shard { fence, rows, .. } = &self.shards[shard];
-        if (is_owner || fence.at(key).hold.serves()) && rows.get(&key) != self.truth.get(&key) {
+        if (is_owner || fence.at(key).state.serves()) && rows.get(&key) != self.truth.get(&key) {
             return Err(Violation::WrongData(format!(
                 "shard {shard}, whose fence is {}, has {:?} at {key} and not {:?}",
-                fence.at(key).hold,
+                fence.at(key).state,
                 rows.get(&key),
                 self.truth.get(&key)
             )));
@@ -253,7 +253,7 @@ impl World {
 
     /// Whoever would answer for a key has its last write.
     pub fn check_shard(&self, shard: usize) -> Result<(), Violation> {
-        let served = self.shards[shard].fence.intervals().iter().filter(|interval| interval.standing.hold.serves());
+        let served = self.shards[shard].fence.intervals().iter().filter(|interval| interval.status.state.serves());
         served
             .flat_map(|interval| {
                 self.keys[self.keys.partition_point(|key| *key < interval.range.start)..]

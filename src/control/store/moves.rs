@@ -1,4 +1,4 @@
-//! An operation's list of moves, for people to read. The wave in its memo is what drives them.
+//! An operation's list of moves, for people to read. The wave in its checkpoint is what drives them.
 
 use itertools::Itertools;
 

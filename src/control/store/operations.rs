@@ -1,4 +1,4 @@
-//! Operations' rows. A manager changes one only through its epoch and turn.
+//! Operations' rows. A manager changes one only if its epoch and turn are still those that it read.
 
 use jiff::Timestamp;
 use serde_json::json;
@@ -6,7 +6,7 @@ use tokio_postgres::{Row, types::Json};
 
 use super::{Stored, claims, events, json, moves, rings::Author, word};
 use crate::{
-    control::rules::operation::{Memo, Order, Work},
+    control::rules::operation::{Checkpoint, StopRequest, Work},
     postgres::Connection,
     protocol::{
         ApiError, Code,
@@ -28,8 +28,8 @@ pub struct Record {
     pub shown: Operation,
     pub ring_id: String,
     pub work: Work,
-    pub memo: Memo,
-    pub order: Option<Order>,
+    pub checkpoint: Checkpoint,
+    pub stop_request: Option<StopRequest>,
     pub turn: i64,
     pub seconds_without_progress: f64,
     /// Its group has a live manager.
@@ -67,8 +67,8 @@ fn record(row: &Row) -> Stored<Record> {
         shown,
         ring_id: row.get("ring_id"),
         work: json(row, "work")?,
-        memo: json(row, "memo")?,
-        order: row.get::<_, Option<&str>>("ordered").map(|_| word(row, "ordered")).transpose()?,
+        checkpoint: json(row, "memo")?,
+        stop_request: row.get::<_, Option<&str>>("ordered").map(|_| word(row, "ordered")).transpose()?,
         turn: row.get("turn"),
         seconds_without_progress: now.duration_since(row.get("progressed_at")).as_secs_f64(),
         staffed,
@@ -163,17 +163,19 @@ pub async fn announce(transaction: &Connection, id: OperationId, kind: &str) -> 
 }
 
 /// A new epoch makes whoever runs it start again from the record.
-pub async fn reorder(
+pub async fn instruct(
     transaction: &Connection,
     id: OperationId,
     state: OperationState,
-    order: Option<Order>,
+    stop_request: Option<StopRequest>,
     tuning: Tuning,
     detail: &str,
 ) -> Stored<()> {
     let sql = "UPDATE operations SET state = $2, ordered = $3, tuning = $4, detail = $5, epoch = epoch + 1, \
                progressed_at = now() WHERE id = $1";
-    transaction.execute(sql, &[&id.0, &<&str>::from(state), &order.map(<&str>::from), &Json(tuning), &detail]).await?;
+    transaction
+        .execute(sql, &[&id.0, &<&str>::from(state), &stop_request.map(<&str>::from), &Json(tuning), &detail])
+        .await?;
     Ok(())
 }
 
@@ -184,10 +186,10 @@ pub async fn still_owned(transaction: &Connection, record: &Record) -> Stored<bo
 }
 
 /// Records a step. Says whether the caller still runs the operation.
-pub async fn take_turn(
+pub async fn save_checkpoint(
     transaction: &Connection,
     record: &Record,
-    memo: &Memo,
+    checkpoint: &Checkpoint,
     progress: &Progress,
     detail: &str,
 ) -> Stored<bool> {
@@ -196,7 +198,10 @@ pub async fn take_turn(
                 THEN now() ELSE progressed_at END
         WHERE (id, epoch, turn) = ($1, $2, $3)";
     Ok(transaction
-        .execute(sql, &[&record.shown.id.0, &record.shown.epoch, &record.turn, &Json(memo), &Json(progress), &detail])
+        .execute(
+            sql,
+            &[&record.shown.id.0, &record.shown.epoch, &record.turn, &Json(checkpoint), &Json(progress), &detail],
+        )
         .await?
         == 1)
 }

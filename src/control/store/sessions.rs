@@ -31,7 +31,7 @@ pub async fn leave(db: &Connection, incarnation: &str) -> Stored<()> {
 }
 
 /// Ends expired sessions and holds an election. Says whether the caller is primary.
-pub async fn keep_house(db: &Connection, incarnation: &str) -> Stored<bool> {
+pub async fn expire_and_elect(db: &Connection, incarnation: &str) -> Stored<bool> {
     Ok(db.one("SELECT keep_house($1, '3s', '10s')", &[&incarnation]).await?.get(0))
 }
 

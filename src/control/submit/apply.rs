@@ -7,7 +7,7 @@ use tokio::task::block_in_place;
 
 use super::{
     create::NewRing,
-    current::{Change, Precondition, Present, check_fields, check_precondition, inherit},
+    current::{Change, CurrentRing, Precondition, check_fields, check_precondition, inherit},
     plan,
 };
 use crate::{
@@ -46,7 +46,7 @@ pub async fn apply(
     restored::await_verdict(control, name).await?;
     check_fields(control, &given).await?;
     for _ in 0..4 {
-        let (present, mut topology) = (Present::read(control, name).await?, given.clone());
+        let (present, mut topology) = (CurrentRing::read(control, name).await?, given.clone());
         inherit(&mut topology, present.as_ref())?;
         let Some(checked) = present else {
             check_precondition(precondition.as_ref(), None, &topology)?;
@@ -71,7 +71,7 @@ pub async fn apply(
         let findings = checked.preflight(control, &checked.header_for(&topology), &change).await?.passed()?;
 
         let transaction = control.database.begin().await?;
-        let now = Present::lock(control, &transaction, name).await?;
+        let now = CurrentRing::lock(control, &transaction, name).await?;
         if (&now.intent, now.ring.header()) != (&checked.intent, checked.ring.header())
             || now.change_to(&topology).as_ref() != Ok(&change)
         {

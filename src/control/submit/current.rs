@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// A ring, and what it is meant to become.
-pub struct Present {
+pub struct CurrentRing {
     pub row: RingRow,
     pub ring: Arc<Ring>,
     pub intent: Topology,
@@ -33,7 +33,7 @@ pub struct Present {
     pub exclusive: Option<Record>,
 }
 
-impl Present {
+impl CurrentRing {
     async fn of(db: &Connection, row: RingRow, ring: Arc<Ring>) -> Result<Self, ApiError> {
         let unfinished = operations::unfinished(db, Some(&row.head.id)).await?;
         let find = |wanted: fn(&Work) -> bool| unfinished.iter().find(|record| wanted(&record.work)).cloned();
@@ -140,7 +140,7 @@ fn busy(other: &Record) -> ApiError {
     ))
 }
 
-pub fn inherit(topology: &mut Topology, present: Option<&Present>) -> Result<(), ApiError> {
+pub fn inherit(topology: &mut Topology, present: Option<&CurrentRing>) -> Result<(), ApiError> {
     let problems = topology.inherit(present.map(|present| &present.intent));
     if problems.is_empty() { Ok(()) } else { Err(Code::InvalidTopology.listing(problems)) }
 }
@@ -164,7 +164,7 @@ pub enum Precondition {
 
 /// All that a plan for `topology` depends on. Moves depend on the whole ring, and anything else only
 /// on the topology that it would replace.
-pub fn plan_tag(present: Option<&Present>, topology: &Topology) -> String {
+pub fn plan_tag(present: Option<&CurrentRing>, topology: &Topology) -> String {
     let basis = present.map(|present| {
         let may_move = !matches!(present.change_to(topology), Ok(Change::None | Change::Urls));
         (present.ring.id(), &present.intent, may_move.then(|| present.ring.version()))
@@ -174,7 +174,7 @@ pub fn plan_tag(present: Option<&Present>, topology: &Topology) -> String {
 
 pub fn check_precondition(
     wanted: Option<&Precondition>,
-    present: Option<&Present>,
+    present: Option<&CurrentRing>,
     topology: &Topology,
 ) -> Result<(), ApiError> {
     let actual = present.map(|present| present.ring.version()).unwrap_or_default();

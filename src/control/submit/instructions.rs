@@ -3,7 +3,7 @@
 use crate::{
     control::{
         context::Control,
-        rules::operation::{Order, Work},
+        rules::operation::{StopRequest, Work},
         store::operations::{self, Record},
     },
     protocol::{
@@ -21,13 +21,14 @@ pub enum Instruction {
 }
 
 /// A record's new state, order and tuning, and the word for the change.
-type Decision = (OperationState, Option<Order>, Tuning, &'static str);
+type Decision = (OperationState, Option<StopRequest>, Tuning, &'static str);
 
 /// `None` if the record is as asked already.
 fn decide(record: &Record, instruction: Instruction) -> Result<Option<Decision>, ApiError> {
     use OperationState::*;
-    let (state, tuning, cancelled) = (record.shown.state, record.shown.tuning, record.order == Some(Order::Cancel));
-    let blocks_writes = record.memo.wave.as_ref().is_some_and(|wave| !matches!(wave.phase, Phase::Copying));
+    let (state, tuning, cancelled) =
+        (record.shown.state, record.shown.tuning, record.stop_request == Some(StopRequest::Cancel));
+    let blocks_writes = record.checkpoint.wave.as_ref().is_some_and(|wave| !matches!(wave.phase, Phase::Copying));
     Ok(Some(match (instruction, state) {
         (Instruction::Cancel, Cancelled | Cancelling | Done) | (Instruction::Pause | Instruction::Resume, Done) => {
             return Ok(None);
@@ -38,20 +39,20 @@ fn decide(record: &Record, instruction: Instruction) -> Result<Option<Decision>,
         (Instruction::Cancel, _) if matches!(record.work, Work::Recover { .. }) => {
             return Err(Code::Conflict.because("a recovery cannot be cancelled; a new one takes its place"));
         }
-        (Instruction::Cancel, _) => (Cancelling, Some(Order::Cancel), tuning, "cancelling"),
+        (Instruction::Cancel, _) => (Cancelling, Some(StopRequest::Cancel), tuning, "cancelling"),
         (Instruction::Pause, Held) => return Ok(None),
-        (Instruction::Pause, Paused) if !blocks_writes => (Paused, Some(Order::Pause), tuning, "paused"),
-        (Instruction::Pause, _) => (Running, Some(Order::Pause), tuning, "pausing"),
-        (Instruction::Resume, _) if cancelled => (Cancelling, record.order, tuning, "cancelling"),
+        (Instruction::Pause, Paused) if !blocks_writes => (Paused, Some(StopRequest::Pause), tuning, "paused"),
+        (Instruction::Pause, _) => (Running, Some(StopRequest::Pause), tuning, "pausing"),
+        (Instruction::Resume, _) if cancelled => (Cancelling, record.stop_request, tuning, "cancelling"),
         (Instruction::Resume, _) => (Running, None, Tuning { pause_at: None, ..tuning }, "resuming"),
         (Instruction::Tune(change), _) => {
             let new = tuning.retuned(change).checked()?;
             let released = state == Paused
-                && !record.memo.awaits_copy
-                && record.order.is_none()
+                && !record.checkpoint.awaits_copy
+                && record.stop_request.is_none()
                 && tuning.pause_at.is_some()
                 && new.pause_at != tuning.pause_at;
-            (if released { Running } else { state }, record.order, new, "retuned")
+            (if released { Running } else { state }, record.stop_request, new, "retuned")
         }
     }))
 }
@@ -59,9 +60,9 @@ fn decide(record: &Record, instruction: Instruction) -> Result<Option<Decision>,
 pub async fn instruct(control: &Control, id: OperationId, instruction: Instruction) -> Result<(), ApiError> {
     let transaction = control.database.begin().await?;
     let record = operations::lock(&transaction, id).await?;
-    let Some((state, order, tuning, word)) = decide(&record, instruction)? else { return Ok(()) };
+    let Some((state, stop_request, tuning, word)) = decide(&record, instruction)? else { return Ok(()) };
     let detail = if word == "retuned" && state == record.shown.state { &record.shown.detail } else { word };
-    operations::reorder(&transaction, id, state, order, tuning, detail).await?;
+    operations::instruct(&transaction, id, state, stop_request, tuning, detail).await?;
     operations::announce(&transaction, id, &format!("operation_{word}")).await?;
     transaction.commit().await
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::{create::NewRing, current::Present};
+use super::{create::NewRing, current::CurrentRing};
 use crate::{
     control::{
         context::Control,
@@ -153,7 +153,7 @@ pub async fn start(
         return NewRing::clone_of(&source, into, topology)?.create(control, tuning, author).await;
     }
     let transaction = control.database.begin().await?;
-    let present = Present::lock(control, &transaction, name).await?;
+    let present = CurrentRing::lock(control, &transaction, name).await?;
     present.check_open()?;
     let work = work_for(control, &transaction, &present.ring, request).await?;
     let id = operations::insert(

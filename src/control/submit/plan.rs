@@ -7,7 +7,7 @@ use tokio::task::block_in_place;
 
 use super::{
     create::NewRing,
-    current::{Change, Present, check_fields, inherit, plan_tag},
+    current::{Change, CurrentRing, check_fields, inherit, plan_tag},
 };
 use crate::{
     control::{
@@ -81,7 +81,7 @@ fn tally(before: Option<&Ring>, after: &Ring) -> Vec<PlannedPnode> {
 }
 
 /// The ring as it will end up, and the moves on the way.
-fn project(present: &Present, topology: &Topology) -> Result<(Ring, Vec<Move>), ApiError> {
+fn project(present: &CurrentRing, topology: &Topology) -> Result<(Ring, Vec<Move>), ApiError> {
     let edit = Edit { header: Some(present.header_for(topology)), ..Edit::default() };
     let (reweighted, _) =
         present.ring.next(edit, present.row.now).map_err(|error| Code::Internal.because(error.to_string()))?;
@@ -113,7 +113,7 @@ pub async fn plan(
 ) -> Result<Plan, ApiError> {
     restored::await_verdict(control, name).await?;
     check_fields(control, &topology).await?;
-    let present = Present::read(control, name).await?;
+    let present = CurrentRing::read(control, name).await?;
     inherit(&mut topology, present.as_ref())?;
     let tag = plan_tag(present.as_ref(), &topology);
     let Some(present) = present else {

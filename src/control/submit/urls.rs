@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::current::{Change, Present};
+use super::current::{Change, CurrentRing};
 use crate::{
     control::{
         context::Control,
@@ -45,14 +45,14 @@ pub async fn set_urls(
 ) -> Result<Arc<Ring>, ApiError> {
     let urls = tidy_urls(pnode, url)?;
     restored::confirm_control(control, name).await?;
-    let checked = Present::read(control, name).await?.ok_or_else(|| rings::not_found(name))?;
+    let checked = CurrentRing::read(control, name).await?.ok_or_else(|| rings::not_found(name))?;
     checked
         .preflight(control, &readdressed(&checked.row, &checked.ring, pnode, &urls)?.0, &Change::Urls)
         .await?
         .passed()?;
 
     let transaction = control.database.begin().await?;
-    let Present { row, ring, .. } = Present::lock(control, &transaction, name).await?;
+    let CurrentRing { row, ring, .. } = CurrentRing::lock(control, &transaction, name).await?;
     let (header, topology) = readdressed(&row, &ring, pnode, &urls)?;
     rings::set_topology(&transaction, ring.id(), &topology, row.settled).await?;
     let note = Note { summary: &format!("pnode {pnode} is at {}", urls.join(", ")), operation: None, author };

@@ -25,7 +25,7 @@ use crate::{
     },
     proxy::{
         context::Proxy,
-        hold::{Hold, Refused},
+        hold::{HeldRequest, Refused},
         request::Context,
         upstream::{
             framing::Framing,
@@ -34,7 +34,7 @@ use crate::{
         },
         view::View,
     },
-    transport::let_others_catch_up,
+    transport::yield_to_ready_tasks,
 };
 
 fn point(ring: &Ring, head: &Parts) -> Result<Point, ApiError> {
@@ -80,7 +80,7 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
     let mut outgoing =
         Outgoing { head, hop, length, body: (length != Some(0)).then_some(body), writes, now: context.started };
     // A waiting request's body stays in its socket.
-    let mut hold = Hold::new(proxy, context.started, writes, 0);
+    let mut hold = HeldRequest::new(proxy, context.started, writes, 0);
     loop {
         let (found, routed) = (view.ring.locate_point(point), view.ring.version());
         let upstream = &context.placed.insert(view.place(&found)).upstream;
@@ -140,7 +140,7 @@ pub async fn send(
             sent: false,
             reusable: true,
         };
-        let_others_catch_up().await;
+        yield_to_ready_tasks().await;
         let error = match exchange.answer(proxy, &mut outgoing.head).await {
             Ok(answer) => break (exchange, answer),
             Err(Trouble::Client) => return Err(Failure::Final(Code::BadRequest.because("the body was cut short"))),

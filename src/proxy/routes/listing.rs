@@ -18,7 +18,7 @@ use crate::{
         object::quoted,
     },
     proxy::{
-        hold::{Hold, Refused},
+        hold::{HeldRequest, Refused},
         request::{self, Context},
         view::View,
     },
@@ -75,7 +75,7 @@ async fn round(view: &View, query: &Query, trace: &str, frugal: bool) -> Result<
 
 pub async fn page(context: &Context<'_>, headers: &HeaderMap, query: &Query) -> Result<Part, ApiError> {
     let (worker, trace) = (&context.client.worker, request::trace(headers));
-    let mut hold = Hold::new(&worker.proxy, context.started, false, 0);
+    let mut hold = HeldRequest::new(&worker.proxy, context.started, false, 0);
     let (mut items, limit) = (Vec::<Item>::new(), query.limit as usize);
     loop {
         // One name past the page shows whether it is the last.

@@ -22,7 +22,7 @@ use crate::{
         path::{self, Resource},
     },
     proxy::{
-        hold::{Hold, Refused},
+        hold::{HeldRequest, Refused},
         request::{self, Context},
         upstream::pnode::Upstream,
     },
@@ -66,7 +66,7 @@ async fn exchange(
 ) -> Result<Outcome, ApiError> {
     let (worker, point) = (&context.client.worker, key.point());
     worker.proxy.traffic[worker.number].note(point, context.started);
-    let mut hold = Hold::new(
+    let mut hold = HeldRequest::new(
         &worker.proxy,
         if written.is_some() { Instant::now() } else { context.started },
         written.is_some(),
@@ -146,11 +146,17 @@ async fn put(context: &mut Context<'_>, head: &Parts, key: Key, body: Incoming) 
     let proxy = &context.client.worker.proxy;
     let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_DOC_BYTES as u64);
     let full = || Code::Overloaded.because("too many large documents are under way; nothing was applied");
-    let seat = (size > SMALL_BODY_BYTES).then(|| proxy.bodies.seat(size as usize).ok_or_else(full)).transpose();
-    // Without a seat the body is still read, and thrown away, so that the client gets to see why.
-    let doc =
-        read_body(&head.headers, body, if seat.is_ok() { MAX_DOC_BYTES } else { 0 }, proxy.server.client_timeout).await;
-    let (_seat, doc) = (seat?, doc?);
+    let reservation =
+        (size > SMALL_BODY_BYTES).then(|| proxy.bodies.reserve(size as usize).ok_or_else(full)).transpose();
+    // Without a reservation the body is still read, and thrown away, so that the client gets to see why.
+    let doc = read_body(
+        &head.headers,
+        body,
+        if reservation.is_ok() { MAX_DOC_BYTES } else { 0 },
+        proxy.server.client_timeout,
+    )
+    .await;
+    let (_reservation, doc) = (reservation?, doc?);
     object::check_doc(&doc)?;
     write(context, head, key, Some(doc)).await
 }

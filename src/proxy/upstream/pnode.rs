@@ -9,10 +9,10 @@ use crate::{
     client::shard::ShardClient,
     placement::{Pnode, Ring},
     protocol::batch::{Outcome, Read, Write},
-    proxy::{limits::Room, metrics::Meters},
+    proxy::{limits::Quota, metrics::Meters},
     transport::{
         batcher::{Batcher, Runner},
-        endpoints::Directory,
+        endpoints::Clients,
     },
 };
 
@@ -62,21 +62,21 @@ pub struct Upstream {
     pub writes: Arc<Batcher<Writes>>,
     pub servers: Servers,
     /// Each pnode has its own, so that one that is down leaves room for the others.
-    pub held: Room,
+    pub held: Quota,
     pub name: HeaderValue,
     pub meters: OnceLock<Meters>,
 }
 
 impl Upstream {
-    pub fn new(ring: &Ring, pnode: &Pnode, directory: &Directory) -> Self {
-        let shard = ShardClient::of(directory, ring, pnode);
+    pub fn new(ring: &Ring, pnode: &Pnode, clients: &Clients) -> Self {
+        let shard = ShardClient::of(clients, ring, pnode);
         Self {
             pnode: pnode.clone(),
             reads: Batcher::new(Reads(shard.clone()), READ_LANES),
             writes: Batcher::new(Writes(shard.clone()), WRITE_LANES),
             shard,
             servers: Servers::new(&pnode.urls),
-            held: Room::new(MAX_HELD, MAX_HELD_BYTES),
+            held: Quota::new(MAX_HELD, MAX_HELD_BYTES),
             name: HeaderValue::from_str(&pnode.name).unwrap_or(HeaderValue::from_static("")),
             meters: OnceLock::new(),
         }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use tokio_postgres::Row;
 
-use super::{STALE_ATTEMPTS, Store, restless};
+use super::{STALE_ATTEMPTS, Store, fence_keeps_changing};
 use crate::{
     placement::{Point, coalesce},
     protocol::{
@@ -36,13 +36,13 @@ impl Store {
         let (room, doc_room) = ((*limit).clamp(1, MAX_PAGE + 1) as i32, with_docs.then_some(MAX_PAGE_BYTES as i32));
 
         let db = self.database.connect().await?;
-        let mut authority = self.last_seen();
+        let mut shard_state = self.last_seen();
         for _ in 0..STALE_ATTEMPTS {
-            let verdict = authority.admit(to).and_then(|_| {
+            let verdict = shard_state.admit(to).and_then(|_| {
                 ranges
                     .iter()
-                    .flat_map(|range| authority.fence.within(*range))
-                    .try_for_each(|interval| interval.standing.admit_read())
+                    .flat_map(|range| shard_state.fence.within(*range))
+                    .try_for_each(|interval| interval.status.admit_read())
             });
             let rows = match (&verdict, bucket) {
                 (Err(_), _) => db.query("SELECT stamp FROM identity", &[]).await?,
@@ -60,8 +60,8 @@ impl Store {
                     .await?
                 }
             };
-            if rows.first().map(|row| row.get(0)) != Some(authority.stamp) {
-                authority = self.authority(&db).await?;
+            if rows.first().map(|row| row.get(0)) != Some(shard_state.stamp) {
+                shard_state = self.shard_state(&db).await?;
                 continue;
             }
             if let Err(refusal) = verdict {
@@ -72,6 +72,6 @@ impl Store {
                 items.len() == room as usize || items.iter().map(Item::doc_bytes).sum::<usize>() >= MAX_PAGE_BYTES;
             return Ok(Answer::Listed(Part { items, more }));
         }
-        Err(restless())
+        Err(fence_keeps_changing())
     }
 }

@@ -2,13 +2,13 @@
 //! or transaction checks the stamp of the copy that it went by.
 
 pub mod arrivals;
-mod authority;
 pub mod changes;
 mod listing;
 mod objects;
 pub mod pulse;
 pub mod replaced;
 pub mod rows;
+mod shard_state;
 pub mod tokens;
 pub mod transfers;
 
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 
-use super::state::Authority;
+use super::state::ShardState;
 use crate::{
     postgres::{Database, Schema},
     protocol::{ApiError, Code, pulse::Pulse},
@@ -25,7 +25,7 @@ use crate::{
 /// How often a statement is tried again because the fence that it went by was out of date.
 pub const STALE_ATTEMPTS: usize = 4;
 
-pub fn restless() -> ApiError {
+pub fn fence_keeps_changing() -> ApiError {
     Code::Unavailable.because("its fence keeps changing")
 }
 
@@ -47,7 +47,7 @@ pub(crate) static SCHEMA: Schema = Schema {
 
 pub struct Store {
     pub database: Database,
-    last_seen: ArcSwap<Authority>,
+    last_seen: ArcSwap<ShardState>,
     /// The stamp and the pulse of a database that is quarantined, and has not stored that yet.
     unstored_quarantine: ArcSwapOption<(i64, Pulse)>,
 }

@@ -15,15 +15,15 @@ use crate::{
         batch::{Outcome, Receipt, Write},
         object::Object,
     },
-    shard::state::Authority,
+    shard::state::ShardState,
 };
 
 impl Store {
-    /// `None` if `authority` is out of date. Otherwise for each key `None` if its document is over `max_bytes`.
+    /// `None` if `shard_state` is out of date. Otherwise for each key `None` if its document is over `max_bytes`.
     pub async fn get(
         &self,
         db: &Connection,
-        authority: &Authority,
+        shard_state: &ShardState,
         keys: &[&Key],
         max_bytes: i32,
     ) -> Result<Option<Vec<Option<Outcome>>>, DbError> {
@@ -35,7 +35,7 @@ impl Store {
             [Key::account, Key::bucket, Key::name].map(|part| keys.iter().copied().map(part).collect_vec());
         let mut outcomes = vec![None; keys.len()];
         for row in db.query(sql, &[&accounts, &buckets, &names, &max_bytes]).await? {
-            if row.get::<_, Option<i64>>(0) != Some(authority.stamp) {
+            if row.get::<_, Option<i64>>(0) != Some(shard_state.stamp) {
                 return Ok(None);
             }
             outcomes[row.get::<_, i64>(1) as usize - 1] = match (row.get(2), row.get::<_, Option<&[u8]>>(4)) {
@@ -47,19 +47,19 @@ impl Store {
         Ok(Some(outcomes))
     }
 
-    /// Applies writes that `authority` admits, or gives `None` if it is out of date. They must be in
+    /// Applies writes that `shard_state` admits, or gives `None` if it is out of date. They must be in
     /// order of key, so that two batches cannot deadlock.
     pub async fn put(
         &self,
         db: &Connection,
-        authority: &Authority,
+        shard_state: &ShardState,
         writes: &[&Write],
     ) -> Result<Option<Vec<Outcome>>, DbError> {
         let now = Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default();
         let points = writes.iter().map(|write| write.key.point()).collect_vec();
         let logged = points
             .iter()
-            .filter(|point| authority.fence.at(**point).logs_writes())
+            .filter(|point| shard_state.fence.at(**point).logs_writes())
             .map(|point| point.to_bigint())
             .collect_vec();
         let stored_points = points.iter().map(|point| point.to_bigint()).collect_vec();
@@ -69,9 +69,9 @@ impl Store {
         let etags = writes.iter().map(|write| &*write.etag).collect_vec();
         let docs = writes.iter().map(|write| write.doc.as_deref()).collect_vec();
         let mut parameters: Vec<&(dyn ToSql + Sync)> =
-            vec![&authority.stamp, &logged, &stored_points, &times, &accounts, &buckets, &names, &etags, &docs];
+            vec![&shard_state.stamp, &logged, &stored_points, &times, &accounts, &buckets, &names, &etags, &docs];
 
-        let keep_replaced = authority.identity.current().is_some_and(|member| member.keep_replaced);
+        let keep_replaced = shard_state.identity.current().is_some_and(|member| member.keep_replaced);
         let plain = writes.iter().all(|write| write.doc.is_some() && write.conditions.is_empty())
             && writes.is_sorted_by(|a, b| a.key < b.key);
         let letters: Option<String> = if plain && !keep_replaced {
@@ -86,7 +86,7 @@ impl Store {
         };
 
         let outcome = |(at, letter): (usize, char)| {
-            let receipt = Receipt { modified: times[at], brake_ms: authority.fence.at(points[at]).brake_ms(now) };
+            let receipt = Receipt { modified: times[at], brake_ms: shard_state.fence.at(points[at]).brake_ms(now) };
             match letter {
                 'C' => Outcome::Created(receipt),
                 'R' => Outcome::Replaced(receipt),

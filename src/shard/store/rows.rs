@@ -154,7 +154,7 @@ pub async fn delete_points(db: &Connection, points: &[Point]) -> Result<(), DbEr
 }
 
 /// Lets one of a database's shard processes purge at a time.
-pub async fn take_purge_turn(transaction: &Connection) -> Result<bool, DbError> {
+pub async fn try_lock_purge(transaction: &Connection) -> Result<bool, DbError> {
     Ok(transaction.one("SELECT pg_try_advisory_xact_lock($1)", &[&locks::PURGE]).await?.get(0))
 }
 

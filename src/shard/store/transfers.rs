@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Waits for its turn, and gives the stage and what is left of it.
-pub async fn take_turn(transaction: &Connection, step: &Step) -> Result<(Stage, PointRange), ApiError> {
+pub async fn lock_progress(transaction: &Connection, step: &Step) -> Result<(Stage, PointRange), ApiError> {
     // The transaction stays open while the source is asked.
     transaction.script("SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '12s'").await?;
     let key: [&(dyn tokio_postgres::types::ToSql + Sync); 2] = [&step.range.start.to_bigint(), &step.copy.to_bigint()];

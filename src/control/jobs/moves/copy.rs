@@ -20,7 +20,7 @@ use crate::{
     },
     placement::{Point, PointRange, reshape},
     protocol::{
-        fence::{Command, Order},
+        fence::{Command, RangeCommand},
         operation::{HoldCode, Phase},
         shard::{Goal, Stage, Step, Stepped},
     },
@@ -116,7 +116,7 @@ impl LegCopy<'_> {
         };
         let stepped: Stepped = match target.ask("/v1/step", &step, STEP_TIMEOUT).await {
             Ok(stepped) => stepped,
-            Err(error) => return Err(self.shards.blame(error.into(), &[to, from]).await),
+            Err(error) => return Err(self.shards.trace_to_pnode(error.into(), &[to, from]).await),
         };
         if stepped.lost {
             return Err(Fault::lost_copy(format!(
@@ -125,8 +125,11 @@ impl LegCopy<'_> {
             )));
         }
         let differ = |range| {
-            Fault::grave(HoldCode::ComparisonFailed, format!("pnodes {from} and {to} hold different rows in {range}"))
-                .on(to)
+            Fault::permanent(
+                HoldCode::ComparisonFailed,
+                format!("pnodes {from} and {to} hold different rows in {range}"),
+            )
+            .on(to)
         };
         stepped.mismatch.map_or(Ok(stepped), |range| Err(differ(range)))
     }
@@ -171,7 +174,7 @@ impl LegCopy<'_> {
                             "copying: {}; slowing its writers by {brake_ms} ms, so that the copy can catch up",
                             self.wave
                         ));
-                        let order = Order { range: self.range, command: Command::Log { brake_ms } };
+                        let order = RangeCommand { range: self.range, command: Command::Log { brake_ms } };
                         self.shards
                             .fence(self.wave.version, BTreeMap::from([(self.leg.from.clone(), vec![order])]))
                             .await?;

@@ -13,7 +13,7 @@ use crate::{
         metrics::{MOVE_PHASES, READ_ONLY_SECONDS},
         rules::{
             fault::{Fault, Stop},
-            operation::Memo,
+            operation::Checkpoint,
             step::{Action, Mover, Seen, Task, is_timed, step},
             wave::{Leg, Wave},
         },
@@ -37,13 +37,13 @@ const MISMATCHES_BEFORE_HOLD: u32 = 3;
 /// Moves what `plan` asks for, planning again until it asks for nothing.
 pub async fn run(job: &Job, plan: impl Fn(&Ring) -> Vec<Move>) -> Result<(), Stop> {
     'plan: loop {
-        job.heed()?;
+        job.check_stop_requested()?;
         let ring = job.ring().await?;
         let planned = tokio::task::block_in_place(|| plan(&ring));
         let change = job.begin().await?;
         let done = moves::plan(&change, job.id, &ring, &planned).await?;
         job.meter.set_moves(done, done + planned.len() as u64);
-        job.commit(change, job.memo()).await?;
+        job.commit(change, job.checkpoint()).await?;
         if planned.is_empty() {
             return Ok(());
         }
@@ -55,7 +55,7 @@ pub async fn run(job: &Job, plan: impl Fn(&Ring) -> Vec<Move>) -> Result<(), Sto
             job.tuning.max_parallel_moves.map_or((ring.vnode_count() / 64).clamp(4, 1024), |count| count as usize);
         for moves in planned.chunks(size) {
             // An operation that holds its whole range needs no claim for each wave.
-            if !job.memo().keeps_claim {
+            if !job.checkpoint().keeps_claim {
                 job.claim(&coalesce(moves.iter().map(|step| step.vnode.range))).await?;
             }
             let now = job.ring().await?;
@@ -72,7 +72,7 @@ pub async fn run(job: &Job, plan: impl Fn(&Ring) -> Vec<Move>) -> Result<(), Sto
 
 /// Takes up the wave in the record, if there is one.
 pub async fn finish_wave(job: &Job) -> Result<(), Stop> {
-    match job.memo().wave {
+    match job.checkpoint().wave {
         Some(wave) => drive(job, wave).await,
         None => Ok(()),
     }
@@ -96,8 +96,14 @@ async fn drive(job: &Job, mut wave: Wave) -> Result<(), Stop> {
     if wave.phase == Phase::Pending {
         driver.check_before(&wave, mover).await?;
     }
-    let mut seen =
-        Seen { mover, done: 0, fault: None, order: job.order, pause_at: job.tuning.pause_at, overdue: false };
+    let mut seen = Seen {
+        mover,
+        done: 0,
+        fault: None,
+        stop_request: job.stop_request,
+        pause_at: job.tuning.pause_at,
+        overdue: false,
+    };
     let mut frozen: Option<Instant> = None;
     loop {
         seen.overdue = frozen.is_none_or(|since| since.elapsed() >= budget);
@@ -105,7 +111,7 @@ async fn drive(job: &Job, mut wave: Wave) -> Result<(), Stop> {
             Action::Do(task) => {
                 job.meter.say(format!("{}: {wave}", wave.phase));
                 let late = || {
-                    Fault::passing(format!(
+                    Fault::transient(format!(
                         "writes had waited {}, at `{task}` ({})",
                         humantime::format_duration(budget),
                         job.meter.detail()
@@ -137,10 +143,10 @@ async fn drive(job: &Job, mut wave: Wave) -> Result<(), Stop> {
                 let awaits_copy = mover == Mover::Person && wave.phase == Phase::Moving;
                 let advice = if awaits_copy { "; copy their data, then resume" } else { "" };
                 let detail = format!("paused at {}: {wave}{advice}", wave.phase);
-                job.remember(Memo {
-                    wave: Some(Wave { lingered: Some(wave.phase), ..wave }),
+                job.remember(Checkpoint {
+                    wave: Some(Wave { paused_at: Some(wave.phase), ..wave }),
                     awaits_copy,
-                    ..job.memo()
+                    ..job.checkpoint()
                 });
                 return Err(Stop::Paused(detail));
             }
@@ -158,7 +164,7 @@ impl Driver<'_> {
                 .filter(|proxy| proxy.live)
                 .count();
             if live < needed as usize {
-                return Err(Fault::passing(format!("{live} proxies are live, and min_proxies is {needed}")).into());
+                return Err(Fault::transient(format!("{live} proxies are live, and min_proxies is {needed}")).into());
             }
         }
         let pnodes = wave.legs.iter().flat_map(|leg| [leg.from.as_str(), &leg.to]).unique().collect_vec();
@@ -224,8 +230,13 @@ impl Driver<'_> {
             phase,
         )
         .await?;
-        job.commit_version(change, edit, &summary, Memo { wave: Some(wave.clone()), awaits_copy: false, ..job.memo() })
-            .await?;
+        job.commit_version(
+            change,
+            edit,
+            &summary,
+            Checkpoint { wave: Some(wave.clone()), awaits_copy: false, ..job.checkpoint() },
+        )
+        .await?;
         MOVE_PHASES.with_label_values(&[<&str>::from(phase)]).inc_by(wave.size());
         Ok(wave)
     }
@@ -233,28 +244,30 @@ impl Driver<'_> {
     /// The wave is done, or has been rolled back.
     async fn end(&self, wave: Wave, phase: Phase) -> Result<(), Stop> {
         let (job, ring) = (self.job, self.job.ring().await?);
-        let mut memo = Memo { wave: None, ..job.memo() };
+        let mut checkpoint = Checkpoint { wave: None, ..job.checkpoint() };
         let mut fault = (phase == Phase::Pending).then(|| {
-            wave.fault.clone().unwrap_or_else(|| Fault::passing("a cutover was interrupted, and is being tried again"))
+            wave.fault
+                .clone()
+                .unwrap_or_else(|| Fault::transient("a cutover was interrupted, and is being tried again"))
         });
         match &mut fault {
             Some(fault) if fault.hold == Some(HoldCode::ComparisonFailed) => {
-                memo.mismatches = (memo.mismatches + 1) % MISMATCHES_BEFORE_HOLD;
-                fault.hold.take_if(|_| memo.mismatches > 0);
+                checkpoint.mismatches = (checkpoint.mismatches + 1) % MISMATCHES_BEFORE_HOLD;
+                fault.hold.take_if(|_| checkpoint.mismatches > 0);
             }
             Some(_) => {}
-            None => memo.mismatches = 0,
+            None => checkpoint.mismatches = 0,
         }
         let change = job.begin().await?;
         moves::set_phase(&change, job.id, &wave.vnodes(&ring).map(|(_, vnode)| vnode.entry.id).collect_vec(), phase)
             .await?;
-        if !memo.keeps_claim {
+        if !checkpoint.keeps_claim {
             claims::release(&change, job.id).await?;
         }
         job.meter.end_wave(if fault.is_none() { wave.size() } else { 0 });
-        job.commit(change, memo).await?;
+        job.commit(change, checkpoint).await?;
         MOVE_PHASES.with_label_values(&[<&str>::from(phase)]).inc_by(wave.size());
-        job.heed()?;
+        job.check_stop_requested()?;
         fault.map_or(Ok(()), |fault| Err(fault.into()))
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     },
     placement::{PointRange, coalesce},
     protocol::{
-        fence::Hold,
+        fence::RangeState,
         operation::{HoldCode, Phase},
         shard::Inspection,
     },
@@ -43,10 +43,10 @@ pub async fn explain(shards: &Shards, wave: &Wave, task: Task, fault: Fault) -> 
     };
     let has_forgotten = |leg: &&Leg| {
         let Inspection { identity, fence, .. } = &found[&leg.to];
-        let mut standings = fence.within(leg.range).map(|interval| interval.standing);
+        let mut statuses = fence.within(leg.range).map(|interval| interval.status);
         identity.current().is_none()
             || (task != Task::Receive
-                && standings.any(|standing| !standing.hold.serves() && standing.copy != Some(wave.copy)))
+                && statuses.any(|status| !status.state.serves() && status.copy != Some(wave.copy)))
     };
     wave.legs.iter().find(has_forgotten).map_or(fault, |leg| {
         Fault::lost_copy(format!("the database of pnode {} has lost commits, so {} is copied again", leg.to, leg.range))
@@ -61,11 +61,11 @@ pub async fn secured(shards: &Shards, wave: &Wave) -> Result<Vec<PointRange>, Fa
     };
     for leg in &wave.legs {
         if let Some(lost) =
-            found[&leg.to].fence.within(leg.range).find(|interval| interval.standing.hold != Hold::Owned)
+            found[&leg.to].fence.within(leg.range).find(|interval| interval.status.state != RangeState::Owned)
         {
             let message =
-                format!("pnode {}: it has opened {}, and its fence is now {}", leg.to, lost.range, lost.standing.hold);
-            return Err(Fault::grave(HoldCode::FenceMismatch, message).on(&leg.to));
+                format!("pnode {}: it has opened {}, and its fence is now {}", leg.to, lost.range, lost.status.state);
+            return Err(Fault::permanent(HoldCode::FenceMismatch, message).on(&leg.to));
         }
     }
     Ok(coalesce(found.values().flat_map(Inspection::secured)))
@@ -74,11 +74,12 @@ pub async fn secured(shards: &Shards, wave: &Wave) -> Result<Vec<PointRange>, Fa
 /// A copy begins by clearing its range, so a vnode may not move back while its old rows are still needed.
 pub fn check_kept_rows(wave: &Wave, found: &BTreeMap<String, Inspection>) -> Result<(), Fault> {
     let is_too_soon = |leg: &&Leg| {
-        let mut kept = found[&leg.to].fence.within(leg.range).filter(|interval| interval.standing.hold == Hold::Kept);
+        let mut kept =
+            found[&leg.to].fence.within(leg.range).filter(|interval| interval.status.state == RangeState::Kept);
         kept.any(|kept| found[&leg.from].unreplicated.iter().any(|range| range.overlaps(kept.range)))
     };
     wave.legs.iter().find(is_too_soon).map_or(Ok(()), |Leg { range, from, to, .. }| {
-        Err(Fault::passing(format!(
+        Err(Fault::transient(format!(
             "pnode {to} keeps the rows of {range} until the standbys of pnode {from} have them"
         )))
     })

@@ -98,7 +98,7 @@ pub async fn call(job: &Job, url: &str, action: Hook, wave: &Wave) -> Result<(),
 
 async fn send(job: &Job, url: &str, body: WebhookCall) -> Result<(), Fault> {
     let uri: Uri = url.trim().parse().unwrap_or_default();
-    let server = job.control.directory.at(&[format!(
+    let server = job.control.clients.at(&[format!(
         "{}://{}",
         uri.scheme_str().unwrap_or_default(),
         uri.authority().map_or("", |authority| authority.as_str())
@@ -118,18 +118,18 @@ async fn send(job: &Job, url: &str, body: WebhookCall) -> Result<(), Fault> {
     );
     loop {
         let response =
-            server.send_raw(&call).await.map_err(|error| Fault::passing(format!("{what} failed: {error}")))?;
+            server.send_raw(&call).await.map_err(|error| Fault::transient(format!("{what} failed: {error}")))?;
         let said = String::from_utf8_lossy(&response.body()[..response.body().len().min(200)]);
         match response.status() {
             StatusCode::ACCEPTED => job.meter.say(format!("waiting for {what}")),
             status if status.is_success() => return Ok(()),
             StatusCode::CONFLICT if body.action == Hook::Verify => {
-                return Err(Fault::grave(
+                return Err(Fault::permanent(
                     HoldCode::ComparisonFailed,
                     format!("{what} found a difference: {:?}", said.trim()),
                 ));
             }
-            status => return Err(Fault::passing(format!("{what} answered {status}: {:?}", said.trim()))),
+            status => return Err(Fault::transient(format!("{what} answered {status}: {:?}", said.trim()))),
         }
         backoff.wait().await;
     }

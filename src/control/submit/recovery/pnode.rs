@@ -21,7 +21,7 @@ use crate::{
             members::{self, Member},
             rings::{self, Author, Note},
         },
-        submit::{current::Present, urls},
+        submit::{current::CurrentRing, urls},
     },
     placement::{Backend, Edit, Header, Ring, Slot},
     protocol::{
@@ -172,7 +172,7 @@ pub async fn recover_pnode(
     }
 
     let transaction = control.database.begin().await?;
-    let Present { row, ring: now, .. } = Present::lock(control, &transaction, name).await?;
+    let CurrentRing { row, ring: now, .. } = CurrentRing::lock(control, &transaction, name).await?;
     if now.header() != ring.header() || fates::decide(&now, lost.slot, &fences).as_ref() != Some(&fates) {
         return Err(changed());
     }

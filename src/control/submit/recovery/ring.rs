@@ -26,7 +26,7 @@ use crate::{
         },
         submit::{
             create::NewRing,
-            current::{Present, check_fields, inherit},
+            current::{CurrentRing, check_fields, inherit},
         },
     },
     placement::{Backend, Entry, Header, Ring, RingVersion, Transit},
@@ -48,7 +48,7 @@ const MARGIN: u64 = 1000;
 async fn from_fences(
     control: &Control,
     new: &mut NewRing,
-    present: Option<&Present>,
+    present: Option<&CurrentRing>,
     accept_data_loss: bool,
 ) -> Result<(RingVersion, BTreeMap<String, String>), ApiError> {
     let answers = join_all(
@@ -97,14 +97,14 @@ async fn from_fences(
 async fn from_proxies(
     control: &Control,
     new: &mut NewRing,
-    present: Option<&Present>,
+    present: Option<&CurrentRing>,
     urls: Vec<String>,
 ) -> Result<RingVersion, ApiError> {
     let fetch = async |url: String| {
         Ring::replay(
             None,
             control
-                .directory
+                .clients
                 .at(&[url])
                 .send(&Call::get("/status/ring").timeout(Duration::from_secs(10)))
                 .await
@@ -188,7 +188,7 @@ pub async fn recover_ring(
 ) -> Result<OperationId, ApiError> {
     check_fields(control, &topology).await?;
     let is_live = is_live(control, name).await?;
-    let present = Present::read(control, name).await?;
+    let present = CurrentRing::read(control, name).await?;
     inherit(&mut topology, present.as_ref())?;
     let mut new = NewRing::even(name, topology)?;
     let pulses = if is_live { BTreeMap::new() } else { doubt::check_no_other_control(control, &new.header).await? };
@@ -220,7 +220,7 @@ pub async fn recover_ring(
     // Without a fence, no barrier may pass before these have polled again, so they are registered now.
     let identify = async |url: &String| {
         let call = Call::get("/status").timeout(Duration::from_secs(2));
-        let status: ProxyStatus = control.directory.at(std::slice::from_ref(url)).fetch(&call).await.ok()?;
+        let status: ProxyStatus = control.clients.at(std::slice::from_ref(url)).fetch(&call).await.ok()?;
         let proxy = Registration { id: status.process.id, url: url.clone(), protocol: status.process.protocol };
         proxy.checked().ok().filter(|_| status.ring_id.as_deref() == Some(ring.id())).zip(Some(status.ring_version))
     };

@@ -12,35 +12,35 @@ use crate::{
     postgres::{Connection, locks},
     protocol::{
         ApiError, Code,
-        fence::{Fence, Interval, Standing},
+        fence::{Fence, Interval, RangeStatus},
         pulse::Pulse,
         shard::{Identity, Membership},
     },
-    shard::state::{Authority, Contents},
+    shard::state::{Contents, ShardState},
 };
 
 fn interval(row: &Row) -> Result<Interval, ApiError> {
     let unknown = |_| Code::Internal.because("the fence has a state from a later release; upgrade this shard");
-    let standing = Standing {
-        hold: row.get::<_, &str>("hold").parse().map_err(unknown)?,
+    let status = RangeStatus {
+        state: row.get::<_, &str>("hold").parse().map_err(unknown)?,
         mode: row.get::<_, &str>("mode").parse().map_err(unknown)?,
         version: RingVersion::from_bigint(row.get("version")),
         copy: row.get::<_, Option<i64>>("copy").map(RingVersion::from_bigint),
         brake_ms: row.get::<_, i32>("brake_ms") as u16,
         until: row.get("until"),
     };
-    Ok(Interval { range: PointRange::from_bigints(row.get("first_point"), row.get("last_point")), standing })
+    Ok(Interval { range: PointRange::from_bigints(row.get("first_point"), row.get("last_point")), status })
 }
 
 impl Store {
-    /// Good for a guess only.
-    pub fn last_seen(&self) -> Arc<Authority> {
+    /// The state that this process last read. It may be out of date, so each statement checks its stamp.
+    pub fn last_seen(&self) -> Arc<ShardState> {
         self.with_quarantine(self.last_seen.load_full())
     }
 
-    /// Stops this process from serving the database as `authority` shows it, at once and with no write.
-    pub fn quarantine_in_memory(&self, authority: &Authority, pulse: Pulse) {
-        self.unstored_quarantine.store(Some(Arc::new((authority.stamp, pulse))));
+    /// Stops this process from serving the database as `shard_state` shows it, at once and with no write.
+    pub fn quarantine_in_memory(&self, shard_state: &ShardState, pulse: Pulse) {
+        self.unstored_quarantine.store(Some(Arc::new((shard_state.stamp, pulse))));
     }
 
     /// A copy shares its stamp with the original, which must serve when this process reaches it again.
@@ -50,19 +50,19 @@ impl Store {
         }
     }
 
-    fn with_quarantine(&self, mut authority: Arc<Authority>) -> Arc<Authority> {
-        if self.unstored_quarantine.load().as_ref().is_some_and(|held| held.0 == authority.stamp) {
-            Arc::make_mut(&mut authority).identity.quarantined = true;
+    fn with_quarantine(&self, mut shard_state: Arc<ShardState>) -> Arc<ShardState> {
+        if self.unstored_quarantine.load().as_ref().is_some_and(|held| held.0 == shard_state.stamp) {
+            Arc::make_mut(&mut shard_state).identity.quarantined = true;
         }
-        authority
+        shard_state
     }
 
     /// As of the connection's next snapshot.
-    pub async fn authority(&self, db: &Connection) -> Result<Arc<Authority>, ApiError> {
-        self.stored_authority(db).await.map(|stored| self.with_quarantine(stored))
+    pub async fn shard_state(&self, db: &Connection) -> Result<Arc<ShardState>, ApiError> {
+        self.stored_state(db).await.map(|stored| self.with_quarantine(stored))
     }
 
-    pub async fn stored_authority(&self, db: &Connection) -> Result<Arc<Authority>, ApiError> {
+    pub async fn stored_state(&self, db: &Connection) -> Result<Arc<ShardState>, ApiError> {
         let seen = self.last_seen.load_full();
         let rows = db
             .query("SELECT * FROM identity LEFT JOIN fences ON stamp <> $1 ORDER BY first_point", &[&seen.stamp])
@@ -84,27 +84,27 @@ impl Store {
         };
         let stored = rows.iter().filter(|row| row.get::<_, Option<i64>>("first_point").is_some());
         let fence = stored.map(interval).collect::<Result<Vec<_>, _>>()?.try_into()?;
-        let authority = Arc::new(Authority { stamp: first.get("stamp"), identity, fence });
-        self.last_seen.store(Arc::clone(&authority));
-        Ok(authority)
+        let shard_state = Arc::new(ShardState { stamp: first.get("stamp"), identity, fence });
+        self.last_seen.store(Arc::clone(&shard_state));
+        Ok(shard_state)
     }
 
     /// Holds the fence still until the transaction ends.
-    pub async fn pin(&self, transaction: &Connection) -> Result<Arc<Authority>, ApiError> {
+    pub async fn pin(&self, transaction: &Connection) -> Result<Arc<ShardState>, ApiError> {
         transaction.execute("SELECT pg_advisory_xact_lock_shared($1)", &[&locks::FENCE]).await?;
-        self.authority(transaction).await
+        self.shard_state(transaction).await
     }
 
-    /// Stores what `decide` makes of the present authority.
+    /// Stores what `decide` makes of the present state.
     pub async fn change(
         &self,
-        decide: impl FnOnce(&Authority, &Contents) -> Result<Authority, ApiError>,
-    ) -> Result<Arc<Authority>, ApiError> {
+        decide: impl FnOnce(&ShardState, &Contents) -> Result<ShardState, ApiError>,
+    ) -> Result<Arc<ShardState>, ApiError> {
         let transaction = self.database.begin().await?;
         transaction
             .script(&format!("SET LOCAL lock_timeout = '500ms'; SELECT pg_advisory_xact_lock({})", locks::FENCE))
             .await?;
-        let old = self.stored_authority(&transaction).await?;
+        let old = self.stored_state(&transaction).await?;
         let row = transaction.one("SELECT EXISTS (SELECT FROM replaced), latest FROM pulse", &[]).await?;
         let contents = Contents { has_replaced: row.get(0), pulse: pulse::column(&row, "latest")? };
         let mut new = decide(&self.with_quarantine(Arc::clone(&old)), &contents)?;
@@ -173,8 +173,8 @@ async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Resul
             &added.iter().copied().map::<_, fn(&Interval) -> _>($value).collect_vec()
         };
     }
-    let served = added.iter().filter(|it| it.standing.hold.serves()).flat_map(|it| old.within(it.range));
-    let arrived = served.filter(|was| !was.standing.hold.serves()).map(|was| was.range).collect_vec();
+    let served = added.iter().filter(|it| it.status.state.serves()).flat_map(|it| old.within(it.range));
+    let arrived = served.filter(|was| !was.status.state.serves()).map(|was| was.range).collect_vec();
     if !arrived.is_empty() {
         arrivals::add(transaction, &arrived).await?;
     }
@@ -187,12 +187,12 @@ async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Resul
             &[
                 column!(|it| Point::to_bigint(it.range.start)),
                 column!(|it| Point::to_bigint(it.range.end)),
-                column!(|it| <&str>::from(it.standing.hold)),
-                column!(|it| <&str>::from(it.standing.mode)),
-                column!(|it| it.standing.version.to_bigint()),
-                column!(|it| it.standing.copy.map(RingVersion::to_bigint)),
-                column!(|it| i32::from(it.standing.brake_ms)),
-                column!(|it| it.standing.until),
+                column!(|it| <&str>::from(it.status.state)),
+                column!(|it| <&str>::from(it.status.mode)),
+                column!(|it| it.status.version.to_bigint()),
+                column!(|it| it.status.copy.map(RingVersion::to_bigint)),
+                column!(|it| i32::from(it.status.brake_ms)),
+                column!(|it| it.status.until),
             ],
         )
         .await?;
