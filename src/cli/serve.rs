@@ -231,7 +231,7 @@ impl Serving {
             self.id,
         )
         .map_err(Error::msg)?;
-        let status = Status::of(role, &registration.id);
+        let status = Status::of(role, &registration.id, vec![]);
         tracing::info!(
             id = status.id,
             "ringway {} {} is listening on {}",

@@ -2,6 +2,7 @@
 //! back a version, and never takes a ring of another id.
 
 use std::{
+    convert::Infallible,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -19,7 +20,10 @@ use crate::{
         cluster::{Poll, Registration},
         status::{ProxyStatus, RingSource, Status, StatusPnode, StatusWait},
     },
-    transport::{Backoff, FailureLog},
+    transport::{
+        Backoff,
+        tasks::{Task, Tasks},
+    },
 };
 
 /// Short, so that a control that hangs is left long before the session would expire.
@@ -42,6 +46,8 @@ pub(crate) struct Feed {
     version: watch::Sender<RingVersion>,
     cache: Mutex<Option<Cache>>,
     log: Mutex<Log>,
+    /// The loops of the process that follows the ring.
+    pub tasks: Tasks,
 }
 
 impl Feed {
@@ -64,6 +70,7 @@ impl Feed {
             version: watch::Sender::default(),
             cache: cache.into(),
             log: Mutex::default(),
+            tasks: Tasks::default(),
         };
         if let Some(ring) = cached {
             feed.publish(ring, RingSource::Cache);
@@ -91,14 +98,20 @@ impl Feed {
         _ = self.versions().wait_for(|held| *held >= version).await;
     }
 
+    /// Polls until the future is dropped.
     pub async fn follow(self: Arc<Self>) {
-        let (mut backoff, mut failures, mut wait) = (Backoff::default(), FailureLog::default(), Duration::ZERO);
+        match self.tasks.supervise("follow_ring", |task| Arc::clone(&self).keep_polling(task)).await {}
+    }
+
+    async fn keep_polling(self: Arc<Self>, task: Task) -> Infallible {
+        let mut backoff = Backoff::default();
+        let mut wait = Duration::ZERO;
         loop {
             if wait.is_zero() {
                 self.control.endpoints.prefer_ready().await;
             }
             let polled = self.poll(wait).await;
-            failures.note(&format!("follow ring {}", self.control.ring), &polled);
+            task.report(&polled);
             if polled.is_ok() {
                 (backoff, wait) = (Backoff::default(), LONG_POLL);
             } else {
@@ -189,7 +202,11 @@ impl Feed {
         let (drained_version, ring, log) = (self.drained(), self.current(), self.log.lock());
         let pnodes = ring.iter().filter(|_| wanted.is_none()).flat_map(|ring| ring.pnodes());
         ProxyStatus {
-            process: Status::of("proxy", self.registration.as_ref().map_or("", |registration| &registration.id)),
+            process: Status::of(
+                "proxy",
+                self.registration.as_ref().map_or("", |registration| &registration.id),
+                self.tasks.statuses(),
+            ),
             ring: self.control.ring.clone(),
             ring_id: ring.as_ref().map(|ring| ring.id().to_owned()),
             ring_version: ring.as_ref().map(|ring| ring.version()).unwrap_or_default(),

@@ -20,7 +20,7 @@ use crate::{
     placement::Ring,
     postgres::{Connection, Database},
     protocol::{ApiError, Code, cluster::Registration},
-    transport::{endpoints::Clients, shutdown::Shutdown},
+    transport::{endpoints::Clients, shutdown::Shutdown, tasks::Tasks},
 };
 
 pub(crate) struct Settings {
@@ -44,6 +44,7 @@ pub struct Control {
     pub rings: RingCache,
     /// Wakes the manager's loops on a NOTIFY, so that they need not wait for their next poll.
     pub wake_loops: watch::Sender<()>,
+    pub tasks: Tasks,
     pub is_primary: AtomicBool,
     pub health: Mutex<Result<(), ApiError>>,
     pub shutdown: Shutdown,

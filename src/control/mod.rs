@@ -25,6 +25,7 @@ use crate::{
     protocol::Code,
     transport::{
         endpoints::Clients,
+        tasks::Tasks,
         web::{self, Service},
     },
 };
@@ -45,6 +46,7 @@ pub(crate) async fn run(service: Service, database: Database, settings: Settings
         clients: Clients::new(Arc::clone(&service.server.credentials)),
         rings: RingCache::default(),
         wake_loops: watch::Sender::default(),
+        tasks: Tasks::default(),
         is_primary: AtomicBool::default(),
         health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
         shutdown: service.server.shutdown.clone(),

@@ -109,7 +109,7 @@ impl Database {
         Ok(connection)
     }
 
-    /// Calls `heard` for each notification, until the connection fails.
+    /// Calls `heard` once it is listening and for each notification, until the connection fails.
     pub async fn listen(&self, channel: &str, heard: impl Fn()) -> Result<(), DbError> {
         let (client, mut link) = self.target.config.connect(self.target.tls.clone()).await?;
         let hear = async {
@@ -119,7 +119,7 @@ impl Database {
             }
             Ok(())
         };
-        tokio::try_join!(hear, async { client.batch_execute(&format!("LISTEN {channel}")).await })?;
+        tokio::try_join!(hear, async { client.batch_execute(&format!("LISTEN {channel}")).await.map(|()| heard()) })?;
         Ok(())
     }
 

@@ -21,10 +21,26 @@ pub(crate) struct Status {
     pub id: String,
     pub pid: u32,
     pub start_time: Timestamp,
+    /// Its background loops.
+    #[serde(default)]
+    pub tasks: Vec<TaskStatus>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub(crate) struct TaskStatus {
+    pub name: String,
+    /// Its last attempt failed.
+    pub failing: bool,
+    pub last_success_at: Option<Timestamp>,
+    /// It stays after the task has recovered.
+    pub last_error: Option<String>,
+    pub last_error_at: Option<Timestamp>,
+    /// How often it has panicked.
+    pub restarts: u64,
 }
 
 impl Status {
-    pub fn of(role: &str, id: &str) -> Self {
+    pub fn of(role: &str, id: &str, tasks: Vec<TaskStatus>) -> Self {
         Self {
             role: role.into(),
             version: super::RELEASE.into(),
@@ -32,6 +48,7 @@ impl Status {
             id: id.into(),
             pid: std::process::id(),
             start_time: *START_TIME,
+            tasks,
         }
     }
 }

@@ -24,7 +24,10 @@ use self::{context::Proxy, limits::Quota, routes::admin, traffic::Recent};
 use crate::{
     client::{control::ControlClient, feed::Feed},
     placement::RingVersion,
-    transport::web::{self, Service},
+    transport::{
+        tasks::Task,
+        web::{self, Service},
+    },
 };
 
 pub(crate) use context::Settings;
@@ -34,9 +37,10 @@ const MAX_BODIES_BYTES: usize = 256 << 20;
 const COLLECT_AT_MOST_EVERY: Duration = Duration::from_secs(1);
 
 /// The allocator would otherwise keep the space of a whole ring's download for as long as the proxy is quiet.
-async fn return_memory(mut versions: watch::Receiver<RingVersion>) {
+async fn return_memory(mut versions: watch::Receiver<RingVersion>, task: Task) {
     while versions.wait_for(|version| *version >= RingVersion::FIRST).await.is_ok() {
         mimalloc::collect(true);
+        task.report(&Ok::<(), String>(()));
         tokio::time::sleep(COLLECT_AT_MOST_EVERY).await;
         _ = versions.changed().await;
     }
@@ -59,7 +63,8 @@ pub(crate) async fn run(
         settings,
     });
     let following = tokio::spawn(Arc::clone(&proxy.feed).follow());
-    tokio::spawn(return_memory(proxy.feed.versions()));
+    let versions = proxy.feed.versions();
+    tokio::spawn(proxy.feed.tasks.supervise("return_memory", move |task| return_memory(versions.clone(), task)));
     let admin = service.guard(admin::router(Arc::clone(&proxy)), admin::access);
 
     let on_data_port = admin_listener.is_none().then(|| admin.clone());

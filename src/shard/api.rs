@@ -109,7 +109,7 @@ struct ShardStatus {
 async fn status(shard: Shared) -> Json<ShardStatus> {
     let identity = &shard.store.last_seen().identity;
     Json(ShardStatus {
-        process: Status::of("shard", &shard.id),
+        process: Status::of("shard", &shard.id, shard.tasks.statuses()),
         database_id: identity.database_id.clone(),
         database_error: shard.health.lock().clone().err().map(|error| error.message),
         ring: identity.current().map(|member| member.ring.clone()),
@@ -125,7 +125,7 @@ async fn scrape(shard: Shared) -> impl IntoResponse {
         REPLACED.with_label_values(NO_LABELS).set(length as f64);
         REPLACED_AGE.with_label_values(NO_LABELS).set(age);
     }
-    metrics::render("shard")
+    metrics::render("shard", &shard.tasks)
 }
 
 fn log_access(kind: &str, [account, bucket, name]: [&str; 3], trace: &str) {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     protocol::ApiError,
-    transport::{batcher::Batcher, endpoints::Clients},
+    transport::{batcher::Batcher, endpoints::Clients, tasks::Tasks},
 };
 
 pub struct Shard {
@@ -22,6 +22,7 @@ pub struct Shard {
     pub clients: Clients,
     pub access_log: bool,
     pub health: Mutex<Result<(), ApiError>>,
-    /// Hurries the purge.
+    /// A change of fence wakes the purge, so that it need not wait for its next poll.
     pub wake_purge: Notify,
+    pub tasks: Tasks,
 }

@@ -29,9 +29,9 @@ use crate::{
     postgres::Database,
     protocol::{ApiError, Code},
     transport::{
-        FailureLog,
         batcher::Batcher,
         endpoints::Clients,
+        tasks::{Task, Tasks},
         web::{self, Service},
     },
 };
@@ -51,11 +51,15 @@ pub(crate) async fn run(service: Service, database: Database, pool_size: usize) 
         access_log: service.access_log,
         health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
         wake_purge: Notify::new(),
+        tasks: Tasks::default(),
     });
     let router = service.guard(api::router(Arc::clone(&shard)), api::access);
     let background = async {
         shard.store.database.migrate_when_up().await?;
-        tokio::select! { failed = watch_database(&shard) => failed, never = purge_forever(&shard) => match never {} }
+        tokio::select! {
+            failed = shard.tasks.supervise("watch_database", |task| watch_database(Arc::clone(&shard), task)) => failed,
+            never = shard.tasks.supervise("purge", |task| keep_purging(Arc::clone(&shard), task)) => match never {},
+        }
     };
     tokio::select! {
         () = web::serve(service.server, service.listener, router) => Ok(()),
@@ -63,15 +67,15 @@ pub(crate) async fn run(service: Service, database: Database, pool_size: usize) 
     }
 }
 
-async fn watch_database(shard: &Shard) -> Result<(), String> {
-    let (store, mut failures) = (&shard.store, FailureLog::default());
+async fn watch_database(shard: Arc<Shard>, task: Task) -> Result<(), String> {
+    let store = &shard.store;
     loop {
         let health = async {
             let db = store.database.connect().await?;
             store.shard_state(&db).await.map(drop)
         };
         let health: Result<(), ApiError> = health.await;
-        failures.note("use the database", &health);
+        task.report(&health);
         *shard.health.lock() = health.clone();
         if health.is_err() {
             store.database.migrate_if_wiped().await?;
@@ -80,10 +84,9 @@ async fn watch_database(shard: &Shard) -> Result<(), String> {
     }
 }
 
-async fn purge_forever(shard: &Shard) -> Infallible {
-    let mut failures = FailureLog::default();
+async fn keep_purging(shard: Arc<Shard>, task: Task) -> Infallible {
     loop {
-        failures.note("purge", &purge::tidy_up(&shard.store).await);
+        task.report(&purge::tidy_up(&shard.store).await);
         _ = tokio::time::timeout(2 * CHECK_EVERY, shard.wake_purge.notified()).await;
     }
 }

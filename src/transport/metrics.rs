@@ -39,12 +39,28 @@ declare! {
     FAILED_RELOADS: GaugeVec = gauge(
         "ringway_unusable_credential_files", "Token files and certificates whose last change was refused.", &[]
     );
+    TASK_FAILING: GaugeVec = gauge("ringway_task_failing", "1 if a background loop's last attempt failed.", &["task"]);
+    TASK_SUCCESS: GaugeVec = gauge(
+        "ringway_task_last_success_timestamp_seconds", "When a background loop last succeeded, or 0.", &["task"]
+    );
+    TASK_ERROR: GaugeVec = gauge(
+        "ringway_task_last_error_timestamp_seconds", "When a background loop last failed, or 0.", &["task"]
+    );
+    TASK_RESTARTS: GaugeVec = gauge("ringway_task_restarts", "How often a background loop has panicked.", &["task"]);
     API_REQUESTS: IntCounterVec = counter(
         "ringway_api_requests_total", "Requests outside the data path.", &["route", "status"]
     );
 }
 
-pub(crate) fn render(role: &str) -> ([(http::HeaderName, &'static str); 1], String) {
+pub(crate) fn render(role: &str, tasks: &super::tasks::Tasks) -> ([(http::HeaderName, &'static str); 1], String) {
+    let seconds = |at: Option<jiff::Timestamp>| at.map_or(0.0, |at| at.as_duration().as_secs_f64());
+    for task in tasks.statuses() {
+        let labels = [&task.name];
+        TASK_FAILING.with_label_values(&labels).set(task.failing.into());
+        TASK_SUCCESS.with_label_values(&labels).set(seconds(task.last_success_at));
+        TASK_ERROR.with_label_values(&labels).set(seconds(task.last_error_at));
+        TASK_RESTARTS.with_label_values(&labels).set(task.restarts as f64);
+    }
     BUILD.with_label_values(&[role, crate::protocol::RELEASE]).set(1.0);
     let text = TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default();
     ([(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)

@@ -12,6 +12,7 @@ mod reload;
 pub(crate) mod server;
 pub(crate) mod shutdown;
 pub(crate) mod stream;
+pub(crate) mod tasks;
 pub(crate) mod tls;
 #[cfg(feature = "cli")]
 pub(crate) mod web;
@@ -58,7 +59,7 @@ pub(crate) fn yield_to_ready_tasks() -> impl Future<Output = ()> {
     })
 }
 
-/// Logs a lasting fault once, not at each attempt.
+/// For work that is retried until it succeeds: logs each new error once, not at each attempt.
 #[derive(Default)]
 pub(crate) struct FailureLog(Option<String>);
 

@@ -261,3 +261,40 @@ fn processes_that_start_together_migrate_once_and_accept_a_later_schema() {
     cluster.controls[0].restart_with(&[]);
     cluster.shards[0].restart_with(&[]);
 }
+
+#[test]
+fn each_role_shows_its_failing_loops_and_the_log_tells_why_a_move_rolled_back() {
+    let mut cluster = Cluster::start(Options::default());
+    let task = |process: &Process, name: &str| {
+        let status = process.http.get("/status").is(200).json();
+        status["tasks"].as_array().unwrap().iter().find(|task| task["name"] == name).unwrap().clone()
+    };
+    let all_fail = |cluster: &Cluster, failing: bool| {
+        for (process, name) in [
+            (&cluster.controls[0], "follow_rings"),
+            (&cluster.shards[0], "purge"),
+            (&cluster.proxies[0], "follow_ring"),
+        ] {
+            let seen = eventually("a loop has noticed", || task(process, name), |task| task["failing"] == failing);
+            assert!(seen["last_error"].is_string() && seen["restarts"] == 0, "{seen}");
+            assert_eq!(process.metric(&format!("ringway_task_failing{{task=\"{name}\"}}")), f64::from(failing));
+            until("it is logged once", || process.log().matches(&format!("task {name} is failing")).count() == 1);
+        }
+    };
+    cluster.servers[0].crash();
+    all_fail(&cluster, true);
+    cluster.servers[0].start();
+    all_fail(&cluster, false);
+
+    let stalled = cluster.arm("control", "seal");
+    let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "");
+    let log =
+        eventually("the log has a rollback", || cluster.controls[0].log(), |log| log.contains("rolling_back, because"));
+    let line = log.lines().find(|line| line.contains("rolling_back, because")).unwrap();
+    assert!(
+        [&*format!("operation{{id={id} "), "1 vnode from b to a", "at `seal`"].iter().all(|part| line.contains(part)),
+        "{line}"
+    );
+    drop(stalled);
+    cluster.wait(id, "done");
+}

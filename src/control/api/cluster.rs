@@ -28,7 +28,7 @@ use crate::{
     get, path = "/status", tag = "every process", responses((status = 200, description = "The process", body = Status))
 )]
 pub async fn status(control: Shared) -> Json<Status> {
-    Json(Status::of("control", &control.me.id))
+    Json(Status::of("control", &control.me.id, control.tasks.statuses()))
 }
 
 /// 200 while the process can do its job, and 503 otherwise. It needs no token.
@@ -46,7 +46,7 @@ pub async fn ready(control: Shared) -> Reply<Ready> {
 )]
 pub async fn scrape(control: Shared) -> impl IntoResponse {
     _ = timeout(Duration::from_secs(2), metrics::update(&control)).await;
-    crate::transport::metrics::render("control")
+    crate::transport::metrics::render("control", &control.tasks)
 }
 
 /// Checks every ring, pnode, proxy, manager and operation now.

@@ -9,12 +9,13 @@ use std::{
 
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use super::{execute, session::TICK};
 use crate::{
     control::{context::Control, rules::assignment::spread, store::sessions},
     protocol::ApiError,
-    transport::FailureLog,
+    transport::tasks::Task,
 };
 
 /// Gives `true` once enough managers have been seen to start assigning.
@@ -32,25 +33,28 @@ async fn assign(control: &Control, waited_enough: bool) -> Result<bool, ApiError
     Ok(true)
 }
 
-pub async fn work(control: Arc<Control>) -> Infallible {
-    let (mut wakes, mut failures, started) = (control.wake_loops.subscribe(), FailureLog::default(), Instant::now());
-    let (mut running, mut assigning) = (HashMap::<_, AbortOnDropHandle<()>>::new(), false);
+pub async fn run(control: Arc<Control>, task: Task) -> Infallible {
+    let mut wakes = control.wake_loops.subscribe();
+    let started = Instant::now();
+    let mut running = HashMap::<_, AbortOnDropHandle<()>>::new();
+    let mut assigning = false;
     loop {
+        let mut assigned = Ok(false);
         if control.is_primary.load(Relaxed) {
-            let assigned = assign(&control, assigning || started.elapsed() >= control.settings.min_managers_wait).await;
-            failures.note("assign operations", &assigned);
+            assigned = assign(&control, assigning || started.elapsed() >= control.settings.min_managers_wait).await;
             assigning |= assigned == Ok(true);
         }
-        if let Ok(duties) =
-            async { sessions::duties(&control.database.connect().await?, &control.incarnation).await }.await
-        {
-            running.retain(|duty, task| duties.contains(duty) && !task.is_finished());
-            for (id, epoch) in duties {
+        let duties = async { sessions::duties(&control.database.connect().await?, &control.incarnation).await }.await;
+        if let Ok(duties) = &duties {
+            running.retain(|duty, job| duties.contains(duty) && !job.is_finished());
+            for &(id, epoch) in duties {
                 running.entry((id, epoch)).or_insert_with(|| {
-                    AbortOnDropHandle::new(tokio::spawn(execute::run(Arc::clone(&control), id, epoch)))
+                    let span = tracing::info_span!("operation", id = id.0, epoch);
+                    AbortOnDropHandle::new(tokio::spawn(execute::run(Arc::clone(&control), id, epoch).instrument(span)))
                 });
             }
         }
+        task.report(&assigned.and(duties));
         sleep(Duration::from_millis(10)).await;
         _ = timeout(TICK, wakes.changed()).await;
     }

@@ -1,9 +1,16 @@
 //! The primary surveys its group's rings, and records each change in a pnode's health.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use serde_json::json;
+use tokio::time::sleep;
 
+use super::session::TICK;
 use crate::{
     control::{
         context::Control,
@@ -12,18 +19,31 @@ use crate::{
         store::{events, rings},
     },
     protocol::{ApiError, operation::HoldCode},
+    transport::tasks::Task,
 };
 
 /// By ring and pnode.
-pub type KnownFaults = BTreeMap<(String, String), Option<HoldCode>>;
+type KnownFaults = BTreeMap<(String, String), Option<HoldCode>>;
 
-pub fn forget_findings(known: &mut KnownFaults) {
-    known.clear();
-    UNWELL.reset();
+const PATROL_EVERY: Duration = Duration::from_secs(2);
+
+pub async fn run(control: Arc<Control>, task: Task) -> Infallible {
+    let mut known = KnownFaults::default();
+    loop {
+        if control.is_primary.load(Relaxed) {
+            task.report(&patrol(&control, &mut known).await);
+            sleep(PATROL_EVERY).await;
+        } else {
+            known.clear();
+            UNWELL.reset();
+            task.report(&Ok::<(), ApiError>(()));
+            sleep(TICK).await;
+        }
+    }
 }
 
 /// Surveys the `store` rings of this group, and adds an event for each change in a pnode's health.
-pub async fn patrol(control: &Arc<Control>, known: &mut KnownFaults) -> Result<(), ApiError> {
+async fn patrol(control: &Arc<Control>, known: &mut KnownFaults) -> Result<(), ApiError> {
     let (names, mut now) =
         (rings::names_in_group(&control.database.connect().await?, &control.settings.group).await?, KnownFaults::new());
     for ring in names {

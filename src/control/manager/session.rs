@@ -1,6 +1,10 @@
 //! Keeps this manager's session alive, and takes part in the election of the primary.
 
-use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::time::{sleep, timeout};
 
@@ -10,7 +14,7 @@ use crate::{
         store::{doubts, sessions},
     },
     protocol::Code,
-    transport::FailureLog,
+    transport::tasks::Task,
 };
 
 pub const TICK: Duration = Duration::from_millis(500);
@@ -22,8 +26,9 @@ pub async fn hand_over(control: &Control) {
     _ = timeout(BEAT_TIMEOUT, leave).await;
 }
 
-pub async fn keep_session(control: &Control) -> Result<Infallible, String> {
-    let (mut failures, mut has_joined, mut wakes) = (FailureLog::default(), false, control.wake_loops.subscribe());
+pub async fn keep_session(control: Arc<Control>, task: Task) -> Result<Infallible, String> {
+    let mut has_joined = false;
+    let mut wakes = control.wake_loops.subscribe();
     loop {
         let beat = async {
             let db = control.heartbeat.connect().await?;
@@ -40,7 +45,7 @@ pub async fn keep_session(control: &Control) -> Result<Infallible, String> {
         let result = timeout(BEAT_TIMEOUT, beat)
             .await
             .unwrap_or_else(|_| Err(Code::Unavailable.because("PostgreSQL did not answer in time")));
-        failures.note("hold a session", &result);
+        task.report(&result);
         if control.is_primary.swap(result == Ok(true), Relaxed) != (result == Ok(true)) {
             control.wake_loops.send_replace(());
         }
@@ -48,7 +53,7 @@ pub async fn keep_session(control: &Control) -> Result<Infallible, String> {
         if result.is_err() {
             control.database.migrate_if_wiped().await?;
         }
-        // One that is not primary also looks when there is news, in case the primary has left.
+        // One that is not primary also wakes on a notification, in case the primary has left.
         sleep(TICK / 5).await;
         _ = timeout(TICK - TICK / 5, async {
             if result == Ok(false) { _ = wakes.changed().await } else { std::future::pending().await }

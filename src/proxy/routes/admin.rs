@@ -94,5 +94,5 @@ async fn scrape(proxy: Shared) -> impl IntoResponse {
     RING_VERSION.with_label_values(&[&status.ring]).set(status.ring_version.0 as f64);
     let last_poll = status.last_poll_at.unwrap_or(status.process.start_time);
     POLL_AGE.with_label_values(&[&status.ring]).set(Timestamp::now().duration_since(last_poll).as_secs_f64());
-    metrics::render("proxy")
+    metrics::render("proxy", &proxy.feed.tasks)
 }

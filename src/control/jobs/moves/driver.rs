@@ -84,6 +84,7 @@ struct Driver<'a> {
     shards: Shards,
 }
 
+#[tracing::instrument(name = "wave", skip_all, fields(ring = job.ring_name, moves = %wave))]
 async fn drive(job: &Job, mut wave: Wave) -> Result<(), Stop> {
     let driver = Driver { job, topology: job.ring_row().await?.topology, shards: job.shards().await? };
     let (mover, budget) = match (driver.topology.backend, &driver.topology.webhook) {
@@ -238,6 +239,7 @@ impl Driver<'_> {
         )
         .await?;
         MOVE_PHASES.with_label_values(&[<&str>::from(phase)]).inc_by(wave.size());
+        tracing::info!(version = wave.version.0, "{phase}{why}");
         Ok(wave)
     }
 
@@ -266,6 +268,7 @@ impl Driver<'_> {
         }
         job.meter.end_wave(if fault.is_none() { wave.size() } else { 0 });
         job.commit(change, checkpoint).await?;
+        tracing::info!("{}", if fault.is_none() { "done" } else { "rolled back" });
         MOVE_PHASES.with_label_values(&[<&str>::from(phase)]).inc_by(wave.size());
         job.check_stop_requested()?;
         fault.map_or(Ok(()), |fault| Err(fault.into()))
