@@ -55,7 +55,7 @@ pub fn parse_anything(input: &[u8]) -> bool {
     let Some((choice, input)) = input.split_first() else { return false };
     let text = &*String::from_utf8_lossy(input);
     match choice % 12 {
-        0 => path::resource(text).is_ok_and(|found| found.is_some()),
+        0 => crate::placement::path::resource(text).is_ok_and(|found| found.is_some()),
         1 => path::listing_query("a".into(), None, text).is_ok(),
         2 => ring_data(input),
         3 => {

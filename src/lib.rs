@@ -6,7 +6,7 @@
 //!
 //! With `default-features = false` it builds without the servers, PostgreSQL or the commands.
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 pub mod client;

@@ -40,6 +40,13 @@ pub struct Builder {
     id: Option<String>,
 }
 
+/// It leaves out the token.
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder").field("controls", &self.controls).field("ring", &self.ring).finish_non_exhaustive()
+    }
+}
+
 impl Builder {
     pub(super) fn new(controls: Vec<String>) -> Self {
         Self {

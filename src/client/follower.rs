@@ -42,6 +42,12 @@ impl Deref for Lease {
     }
 }
 
+impl std::fmt::Debug for Follower {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Follower").field("ring", &self.feed.current()).finish_non_exhaustive()
+    }
+}
+
 impl Follower {
     /// Begins with the URLs of one or more control processes.
     pub fn builder(controls: impl IntoIterator<Item = impl Into<String>>) -> Builder {

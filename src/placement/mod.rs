@@ -9,6 +9,7 @@ mod ring;
 mod state;
 
 pub(crate) mod fash;
+pub(crate) mod path;
 pub(crate) mod planner;
 pub(crate) mod reshape;
 pub(crate) mod rule;
@@ -19,6 +20,7 @@ pub(crate) use delta::Edit;
 pub use fash::FashError;
 pub use key::{Key, KeyError};
 pub(crate) use key::{check_account, check_bucket};
+pub use path::PathError;
 pub use point::{Point, PointError, PointRange};
 pub(crate) use point::{any_overlap, coalesce, without};
 pub(crate) use ring::{Backend, Entry, Header, MAX_VNODES, Slot, Vnode};

@@ -189,6 +189,12 @@ impl<'ring> Location<'ring> {
         self.entry.state()
     }
 
+    /// What the operator allows on the vnode. It differs from [`Location::state`] only during a
+    /// move's cutover. So if this is writable a write should wait, and otherwise it should fail.
+    pub fn configured_state(&self) -> State {
+        State::of(self.entry.mode, Transit::Settled)
+    }
+
     /// The key's position on the ring.
     pub fn point(&self) -> Point {
         self.point
@@ -227,7 +233,7 @@ impl Ring {
     }
 
     /// Finds an object or a bucket. This neither locks nor allocates, unless the ring has a key
-    /// template to fill in. On a ring keyed by header or path, use [`Ring::locate_raw`].
+    /// template to fill in. On a ring keyed by path, use [`Ring::locate_path`].
     pub fn locate(&self, key: &Key) -> Location<'_> {
         match (&self.header.bucket_key, &self.header.key) {
             (Some(template), _) if key.name().is_empty() => self.locate_raw(template.render(key)),
@@ -236,8 +242,8 @@ impl Ring {
         }
     }
 
-    /// Finds a key that is given whole, such as a path or a header's value. This neither locks
-    /// nor allocates.
+    /// Finds a key that is given whole, such as a header's value, with no rule applied to it. This
+    /// neither locks nor allocates.
     pub fn locate_raw(&self, key: impl AsRef<[u8]>) -> Location<'_> {
         self.locate_point(self.header.hash.point(key.as_ref()))
     }

@@ -1,6 +1,4 @@
-//! The one place where a request's path and query are decoded. Nothing is normalised.
-
-use std::borrow::Cow;
+//! The one place where a request's query is decoded.
 
 use percent_encoding::percent_decode_str;
 
@@ -8,20 +6,7 @@ use super::{
     ApiError, Code,
     listing::{MAX_PAGE, Query},
 };
-use crate::placement::{Key, KeyError, check_account, check_bucket};
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum Resource {
-    /// An object, or a bucket's own document.
-    Key(Key),
-    Objects {
-        account: String,
-        bucket: String,
-    },
-    Buckets {
-        account: String,
-    },
-}
+use crate::placement::{KeyError, PathError};
 
 impl From<KeyError> for ApiError {
     fn from(error: KeyError) -> Self {
@@ -29,48 +14,10 @@ impl From<KeyError> for ApiError {
     }
 }
 
-pub(crate) fn decode(text: &str) -> Result<Cow<'_, str>, ApiError> {
-    if !text.contains('%') {
-        return Ok(text.into());
+impl From<PathError> for ApiError {
+    fn from(error: PathError) -> Self {
+        Code::InvalidKey.because(error.to_string())
     }
-    if !text
-        .split('%')
-        .skip(1)
-        .all(|rest| rest.as_bytes().first_chunk::<2>().is_some_and(|pair| pair.iter().all(u8::is_ascii_hexdigit)))
-    {
-        return Err(
-            Code::InvalidKey.because("the path has a % without two hex digits after it; write a percent sign as %25")
-        );
-    }
-    percent_decode_str(text)
-        .decode_utf8()
-        .map_err(|_| Code::InvalidKey.because("the path is not UTF-8 once it is percent-decoded"))
-}
-
-/// `None` if the path is not one of the data routes.
-pub(crate) fn resource(path: &str) -> Result<Option<Resource>, ApiError> {
-    let mut parts = path.splitn(6, '/');
-    let (Some(""), Some(account), Some("buckets")) = (parts.next(), parts.next(), parts.next()) else {
-        return Ok(None);
-    };
-    let account = decode(account)?;
-    Ok(Some(match (parts.next(), parts.next(), parts.next()) {
-        (None, ..) => {
-            check_account(&account)?;
-            Resource::Buckets { account: account.into() }
-        }
-        (Some(bucket), None, _) => Resource::Key(Key::new(&account, &decode(bucket)?, "")?),
-        (Some(bucket), Some("objects"), None) => {
-            let bucket = decode(bucket)?;
-            check_account(&account).and(check_bucket(&bucket))?;
-            Resource::Objects { account: account.into(), bucket: bucket.into() }
-        }
-        (Some(_), Some("objects"), Some("")) => return Err(KeyError::Empty("name").into()),
-        (Some(bucket), Some("objects"), Some(name)) => {
-            Resource::Key(Key::new(&account, &decode(bucket)?, &decode(name)?)?)
-        }
-        _ => return Ok(None),
-    }))
 }
 
 /// The parameters that have a value. Unlike the usual form decoders, this refuses bad UTF-8.
@@ -109,9 +56,10 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::placement::path::{Resource, resource};
 
     fn name_in(path: &str) -> Result<String, Code> {
-        match resource(&format!("/a/buckets/b/objects/{path}")).map_err(|error| error.code)? {
+        match resource(&format!("/a/buckets/b/objects/{path}")).map_err(|error| ApiError::from(error).code)? {
             Some(Resource::Key(key)) => Ok(key.name().to_owned()),
             other => panic!("{other:?}"),
         }

@@ -49,3 +49,61 @@ fn a_follower_finds_keys_awaits_versions_and_holds_barriers_with_its_lease() {
     let placed = Ran::of(Command::new(example("place")).arg(cluster.control_urls()), b"alice/photos/x\n").ok();
     assert_eq!(placed, format!("\"alice/photos/x\" is writable on b at {}\n", servers[1].url()));
 }
+
+#[test]
+fn locate_path_picks_what_a_proxy_picks_for_each_kind_of_key() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let mut cluster = Cluster::control_only();
+    let server = StandIn::new(&cluster.address(7101), |_| (200, String::new()));
+    let paths = [
+        "/",
+        "/alice",
+        "/alice/stor",
+        "/alice/stor/dir/",
+        "/alice/stor/dir/a%20b?x=/y",
+        "/a/../%41//b",
+        "/a/%zz",
+        "/a/%ff",
+        "/alice/buckets/photos",
+        "/alice/buckets/photos/objects",
+        "/alice/buckets/photos/objects/a%2Fb/c",
+    ];
+    let rules = [
+        json!(null),
+        json!("path"),
+        json!("parent"),
+        json!("manta_parent"),
+        json!("{bucket}:{md5(name)}"),
+        json!("header:x-key"),
+    ];
+    for (number, key) in rules.into_iter().enumerate() {
+        let name = format!("r{number}");
+        let topology = Cluster::own_servers(&[server.url()], &[1.0], json!({"vnodes": 5000, "key": key}));
+        cluster.put_topology(&name, &topology, "").is(202);
+        cluster.add_proxy(&["--ring", &name]).start();
+        let follower = runtime.block_on(Follower::builder([cluster.control_urls()]).ring(name).start()).unwrap();
+        for path in paths {
+            let reply = cluster.proxies[number].http.get(path);
+            let by_proxy = reply.header("ringway-vnode").ok_or_else(|| reply.fails(400, "invalid_key"));
+            let by_library = follower.ring().locate_path(path).map(|place| place.vnode().to_string());
+            assert_eq!(by_library.map_err(|error| error.to_string()), by_proxy, "{path} by {key}");
+        }
+    }
+}
+
+#[test]
+fn a_caller_can_tell_a_moves_read_only_from_an_operators() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let cluster = Cluster::start(Options { proxies: 0, ..Options::default() });
+    cluster.finish(json!({"kind": "set_state", "vnodes": [0], "state": "read_only"}));
+    cluster.stop_at(&[1.0, 0.0], "read_only");
+    let builder = Follower::builder([cluster.control_urls()]).token("hunter2");
+    assert!(!format!("{builder:?}").contains("hunter2"));
+    let ring = runtime.block_on(builder.start()).unwrap().ring();
+    let states = [0, 1].map(|vnode| {
+        let [path] = cluster.paths_in(vnode);
+        let place = ring.locate_path(&path).unwrap();
+        (place.state(), place.configured_state())
+    });
+    assert_eq!(states, [(State::ReadOnly, State::ReadOnly), (State::ReadOnly, State::Writable)]);
+}

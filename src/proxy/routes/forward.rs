@@ -1,12 +1,11 @@
 //! Forwards any request on an `http` ring to the owner of its key, streamed both ways. The request
 //! keeps its view of the ring until the answer has ended, which is what a barrier waits for.
 
-use std::{borrow::Cow, sync::Arc, time::Instant};
+use std::{sync::Arc, time::Instant};
 
 use http::{Method, Request, Response, request::Parts};
 use http_body_util::{Either, Full};
 use hyper::body::{Body as _, Incoming};
-use percent_encoding::percent_decode_str;
 
 use super::{
     body::Body,
@@ -14,15 +13,8 @@ use super::{
 };
 use crate::{
     client::retry,
-    placement::{
-        Point, Ring,
-        rule::{self, KeyRule},
-    },
-    protocol::{
-        ApiError, Code,
-        batch::Refusal,
-        path::{self, Resource},
-    },
+    placement::{Point, Ring, rule::KeyRule},
+    protocol::{ApiError, Code, batch::Refusal},
     proxy::{
         context::Proxy,
         hold::{HeldRequest, Refused},
@@ -38,28 +30,17 @@ use crate::{
 };
 
 fn point(ring: &Ring, head: &Parts) -> Result<Point, ApiError> {
-    let no_key =
-        |expected: &str| Code::InvalidKey.because(format!("the request has no key: this ring expects {expected}"));
-    let (hash, path) = (ring.header().hash, head.uri.path());
-    if !path.starts_with('/') {
-        return Err(no_key("a path"));
-    }
-    match &ring.header().key {
-        Some(KeyRule::Header(name)) => {
-            let mut values = head.headers.get_all(name).into_iter();
-            match (values.next(), values.next()) {
-                (Some(value), None) if !value.is_empty() => Ok(hash.point(value.as_bytes())),
-                _ => Err(no_key(&format!("one {name} header"))),
-            }
+    let path = head.uri.path();
+    if let Some(KeyRule::Header(name)) = &ring.header().key {
+        let mut values = head.headers.get_all(name).into_iter();
+        if let (Some(value), None) = (values.next(), values.next())
+            && !value.is_empty()
+            && path.starts_with('/')
+        {
+            return Ok(ring.header().hash.point(value.as_bytes()));
         }
-        Some(KeyRule::Path) => Ok(hash.point(&Cow::from(percent_decode_str(path)))),
-        Some(KeyRule::Parent) => Ok(hash.point(rule::parent(&path::decode(path)?).as_bytes())),
-        Some(KeyRule::MantaParent) => Ok(hash.point(rule::manta_parent(&path::decode(path)?).as_bytes())),
-        Some(KeyRule::Template(_)) | None => match path::resource(path)? {
-            Some(Resource::Key(key)) => Ok(ring.locate(&key).point),
-            _ => Err(no_key("a path such as /ACCOUNT/buckets/BUCKET or /ACCOUNT/buckets/BUCKET/objects/NAME")),
-        },
     }
+    Ok(ring.locate_path(path)?.point)
 }
 
 pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Result<Response<Body>, ApiError> {

@@ -13,13 +13,16 @@ use jiff::Timestamp;
 use super::listing;
 use crate::{
     client::retry,
-    placement::Key,
+    placement::{
+        Key,
+        path::{Resource, resource},
+    },
     protocol::{
         ApiError, Code,
         batch::{Outcome, Read, Write},
         listing::Query,
         object::{self, Conditions, MAX_DOC_BYTES, Object},
-        path::{self, Resource},
+        path,
     },
     proxy::{
         hold::{HeldRequest, Refused},
@@ -37,7 +40,7 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
     let unknown =
         || Code::NotFound.because("there is no such route; an object is at /ACCOUNT/buckets/BUCKET/objects/NAME");
     let query = head.uri.query().unwrap_or_default();
-    match (path::resource(head.uri.path())?.ok_or_else(unknown)?, &head.method) {
+    match (resource(head.uri.path())?.ok_or_else(unknown)?, &head.method) {
         (Resource::Key(key), &Method::GET | &Method::HEAD) => get(context, &head, key).await,
         (Resource::Key(key), &Method::PUT) => put(context, &head, key, body).await,
         (Resource::Key(key), &Method::DELETE) => delete(context, &head, key).await,

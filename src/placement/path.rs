@@ -1,0 +1,102 @@
+//! The one place where a request's path is decoded, and where its key is found. Nothing is normalised.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+use super::{
+    Key, KeyError, Location, Ring, check_account, check_bucket,
+    rule::{self, KeyRule},
+};
+
+/// Why a path gives no key.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PathError {
+    /// Its account, bucket or name is not valid.
+    #[error(transparent)]
+    Key(#[from] KeyError),
+    /// A `%` is not followed by two hex digits.
+    #[error("the path has a % without two hex digits after it; write a percent sign as %25")]
+    BadEscape,
+    /// It does not decode to text.
+    #[error("the path is not UTF-8 once it is percent-decoded")]
+    NotUtf8,
+    /// The ring finds its keys elsewhere, or in paths of another form. This says what it expects.
+    #[error("the request has no key: this ring expects {0}")]
+    NoKey(String),
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Resource {
+    /// An object, or a bucket's own document.
+    Key(Key),
+    Objects {
+        account: String,
+        bucket: String,
+    },
+    Buckets {
+        account: String,
+    },
+}
+
+fn decode(text: &str) -> Result<Cow<'_, str>, PathError> {
+    if !text.contains('%') {
+        return Ok(text.into());
+    }
+    let is_escape =
+        |rest: &str| rest.as_bytes().first_chunk::<2>().is_some_and(|pair| pair.iter().all(u8::is_ascii_hexdigit));
+    if !text.split('%').skip(1).all(is_escape) {
+        return Err(PathError::BadEscape);
+    }
+    percent_decode_str(text).decode_utf8().map_err(|_| PathError::NotUtf8)
+}
+
+/// `None` if the path is not one of the data routes.
+pub(crate) fn resource(path: &str) -> Result<Option<Resource>, PathError> {
+    let mut parts = path.splitn(6, '/');
+    let (Some(""), Some(account), Some("buckets")) = (parts.next(), parts.next(), parts.next()) else {
+        return Ok(None);
+    };
+    let account = decode(account)?;
+    Ok(Some(match (parts.next(), parts.next(), parts.next()) {
+        (None, ..) => {
+            check_account(&account)?;
+            Resource::Buckets { account: account.into() }
+        }
+        (Some(bucket), None, _) => Resource::Key(Key::new(&account, &decode(bucket)?, "")?),
+        (Some(bucket), Some("objects"), None) => {
+            let bucket = decode(bucket)?;
+            check_account(&account).and(check_bucket(&bucket))?;
+            Resource::Objects { account: account.into(), bucket: bucket.into() }
+        }
+        (Some(_), Some("objects"), Some("")) => return Err(KeyError::Empty("name").into()),
+        (Some(bucket), Some("objects"), Some(name)) => {
+            Resource::Key(Key::new(&account, &decode(bucket)?, &decode(name)?)?)
+        }
+        _ => return Ok(None),
+    }))
+}
+
+impl Ring {
+    /// Finds the owner that a proxy would pick for a request, by the ring's own rule for keys. Give
+    /// the path as it is sent, percent-encoded. A query after it is ignored.
+    ///
+    /// It fails where a proxy would refuse the request, and for a listing, which has no one owner. On
+    /// a ring keyed by a header, give that header's value to [`Ring::locate_raw`].
+    pub fn locate_path(&self, path: &str) -> Result<Location<'_>, PathError> {
+        let path = path.split_once('?').map_or(path, |(path, _)| path);
+        let no_key = |expected: &str| Err(PathError::NoKey(expected.into()));
+        match &self.header.key {
+            _ if !path.starts_with('/') => no_key("a path"),
+            Some(KeyRule::Header(name)) => no_key(&format!("one {name} header")),
+            Some(KeyRule::Path) => Ok(self.locate_raw(Cow::from(percent_decode_str(path)))),
+            Some(KeyRule::Parent) => Ok(self.locate_raw(rule::parent(&decode(path)?))),
+            Some(KeyRule::MantaParent) => Ok(self.locate_raw(rule::manta_parent(&decode(path)?))),
+            Some(KeyRule::Template(_)) | None => match resource(path)? {
+                Some(Resource::Key(key)) => Ok(self.locate(&key)),
+                _ => no_key("a path such as /ACCOUNT/buckets/BUCKET or /ACCOUNT/buckets/BUCKET/objects/NAME"),
+            },
+        }
+    }
+}
