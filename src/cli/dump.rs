@@ -1,11 +1,9 @@
 //! Streams every object out in order of point, so each appears once even while vnodes move.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result};
 
 use super::{
-    load::{PATIENCE, store_ring},
+    direct::{Retry, store_ring},
     output::{self, count},
     session::Session,
 };
@@ -13,23 +11,21 @@ use crate::{
     client::bulk,
     placement::{Point, PointRange, Ring},
     protocol::{ApiError, Code, line, shard::Chunk},
-    transport::Backoff,
 };
 
 async fn next_chunk(session: &Session, ring: &mut Ring, start: Point) -> Result<Chunk, ApiError> {
-    let (mut backoff, since) = (Backoff::default(), Instant::now());
+    let mut attempts = Retry::start();
     loop {
         match bulk::scan(&session.clients, ring, PointRange { start, end: Point::MAX }, 5000).await {
             Err(error)
-                if since.elapsed() < PATIENCE
+                if attempts.has_time()
                     && !matches!(
                         error.code,
                         Code::VnodeDisabled | Code::ShardRestored | Code::Unauthorized | Code::Forbidden
                     ) => {}
             scanned => return scanned,
         }
-        backoff.wait().await;
-        *ring = session.control.latest(Some(ring)).await.unwrap_or_else(|_| ring.clone());
+        attempts.wait(session, ring).await;
     }
 }
 

@@ -1,9 +1,6 @@
 //! Streams JSON Lines into the shards. A bad line is reported by its number, and the rest are loaded.
 
-use std::{
-    io::{BufRead, BufReader, Read},
-    time::{Duration, Instant},
-};
+use std::io::{BufRead, BufReader, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::ProgressBar;
@@ -12,38 +9,27 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::{
+    direct::{Retry, store_ring},
     output::{self, count, note},
-    session::{Session, explain, open},
+    session::{Session, open},
 };
 use crate::{
     client::{
         bulk::{self, CHUNK_BYTES},
         retry,
     },
-    placement::{Backend, Ring},
+    placement::Ring,
     protocol::{
         batch::{Outcome, Refusal, Write},
         line, text,
     },
-    transport::Backoff,
 };
 
 /// Room for the largest document with every byte escaped.
 const MAX_LINE_BYTES: u64 = 8 << 20;
 const BATCH_LINES: usize = 4000;
-pub(super) const PATIENCE: Duration = Duration::from_secs(15);
 
 type Batch = Vec<(u64, Write)>;
-
-pub(super) async fn store_ring(session: &Session) -> Result<Ring> {
-    let ring = session.control.latest(None).await.map_err(explain)?;
-    ensure!(
-        ring.backend() == Backend::Store,
-        "ring {} is an http ring, and ringway holds none of its data",
-        ring.name()
-    );
-    Ok(ring)
-}
 
 /// Gives the number of bad lines.
 fn read(input: impl Read, bar: &ProgressBar, batches: &mpsc::Sender<Batch>) -> Result<u64> {
@@ -85,7 +71,8 @@ async fn write(session: &Session, ring: &mut Ring, batch: Batch) -> Result<Vec<(
     // Only a key's last line counts, so sending a refused line again cannot undo a later one.
     let (mut numbers, mut writes): (Vec<_>, Vec<_>) =
         batch.into_iter().rev().unique_by(|(_, write)| write.key.clone()).unzip();
-    let (mut refused, mut backoff, since) = (vec![], Backoff::default(), Instant::now());
+    let mut refused = vec![];
+    let mut attempts = Retry::start();
     while !writes.is_empty() {
         let outcomes = bulk::write(&session.clients, ring, &writes, None).await;
         let mut again = vec![];
@@ -97,7 +84,7 @@ async fn write(session: &Session, ring: &mut Ring, batch: Batch) -> Result<Vec<(
                 {
                     refused.push((number, refusal))
                 }
-                Outcome::Refused(refusal) if since.elapsed() > PATIENCE || refusal == Refusal::Quarantined => {
+                Outcome::Refused(refusal) if !attempts.has_time() || refusal == Refusal::Quarantined => {
                     bail!("pnode {}: {refusal}", pnode())
                 }
                 Outcome::Refused(_) => again.push((number, write)),
@@ -108,8 +95,7 @@ async fn write(session: &Session, ring: &mut Ring, batch: Batch) -> Result<Vec<(
         }
         (numbers, writes) = again.into_iter().unzip();
         if !writes.is_empty() {
-            backoff.wait().await;
-            *ring = session.control.latest(Some(ring)).await.unwrap_or_else(|_| ring.clone());
+            attempts.wait(session, ring).await;
         }
     }
     refused.sort_by_key(|(number, _)| *number);

@@ -3,6 +3,7 @@
 
 mod apply;
 mod dev;
+mod direct;
 mod dump;
 mod events;
 mod fash;

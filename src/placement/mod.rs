@@ -22,7 +22,7 @@ pub use key::{Key, KeyError};
 pub(crate) use key::{check_account, check_bucket};
 pub use path::PathError;
 pub use point::{Point, PointError, PointRange};
-pub(crate) use point::{any_overlap, coalesce, without};
+pub(crate) use point::{any_overlap, coalesce, join_adjacent, without};
 pub(crate) use ring::{Backend, Entry, Header, MAX_VNODES, Slot, Vnode};
 pub use ring::{Location, Pnode, Ring, RingVersion, VnodeId};
 pub(crate) use rule::Hash;

@@ -214,6 +214,16 @@ pub(crate) fn coalesce(ranges: impl IntoIterator<Item = PointRange>) -> Vec<Poin
         .collect()
 }
 
+/// Joins each range to the one before it, if they touch and have equal values. They must be in order.
+pub(crate) fn join_adjacent<T: PartialEq>(
+    items: impl IntoIterator<Item = (PointRange, T)>,
+) -> impl Iterator<Item = (PointRange, T)> {
+    items.into_iter().coalesce(|low, high| match low.0.end.next() == Some(high.0.start) && low.1 == high.1 {
+        true => Ok((PointRange { start: low.0.start, end: high.0.end }, low.1)),
+        false => Err((low, high)),
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -9,7 +9,7 @@ use strum::Display;
 use utoipa::ToSchema;
 
 use super::{
-    Hash, Key, Mode, Point, PointRange, State, Transit,
+    Hash, Key, Mode, Point, PointRange, State, Transit, join_adjacent,
     rule::{KeyRule, Template},
 };
 
@@ -315,13 +315,8 @@ impl Ring {
 
     /// The longest ranges that have one owner and one mode, each with its first entry.
     pub(crate) fn runs(&self) -> impl Iterator<Item = Vnode> {
-        itertools::Itertools::coalesce(self.vnodes(), |mut low, high| {
-            if (low.entry.slot, low.entry.mode) != (high.entry.slot, high.entry.mode) {
-                return Err((low, high));
-            }
-            low.range.end = high.range.end;
-            Ok(low)
-        })
+        let runs = join_adjacent(self.vnodes().map(|vnode| (vnode.range, (vnode.entry.slot, vnode.entry.mode))));
+        runs.map(|(range, _)| Vnode { entry: self.locate_point(range.start).entry, range })
     }
 
     /// The ranges of each pnode that owns any.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ApiError, Code, batch::Refusal};
 use crate::{
-    placement::{Mode, Point, PointRange, RingVersion, coalesce, without},
+    placement::{Mode, Point, PointRange, RingVersion, coalesce, join_adjacent, without},
     sabotage::{self, Safeguard},
 };
 
@@ -339,11 +339,8 @@ impl Fence {
     }
 
     fn joined(intervals: impl IntoIterator<Item = Interval>) -> Self {
-        let join = |low: Interval, high: Interval| match low.status == high.status {
-            true => Ok(Interval { range: PointRange { start: low.range.start, end: high.range.end }, ..low }),
-            false => Err((low, high)),
-        };
-        Self(intervals.into_iter().coalesce(join).collect())
+        let joined = join_adjacent(intervals.into_iter().map(|interval| (interval.range, interval.status)));
+        Self(joined.map(|(range, status)| Interval { range, status }).collect())
     }
 
     /// Checks that all of `range` is in one of `states`, for the copy that began at `copy`.

@@ -16,11 +16,35 @@ use crate::protocol::explain;
 /// connection only for this long, and our own servers keep one open for longer.
 pub(crate) const REUSE_WITHIN: Duration = Duration::from_secs(1);
 
+/// Connections that wait for their next request, with the most recently used last.
+pub(crate) struct Idle<C>(Mutex<Vec<(C, Instant)>>);
+
+impl<C> Default for Idle<C> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<C> Idle<C> {
+    pub fn put(&self, connection: C, used_at: Instant) {
+        self.0.lock().push((connection, used_at));
+    }
+
+    /// Also closes those that have waited for too long.
+    pub fn take(&self, now: Instant) -> Option<C> {
+        let is_fresh = |(_, used_at): &(C, Instant)| now - *used_at < REUSE_WITHIN;
+        let mut idle = self.0.lock();
+        if idle.first().is_some_and(|oldest| !is_fresh(oldest)) {
+            idle.retain(is_fresh);
+        }
+        std::iter::from_fn(|| idle.pop()).find(is_fresh).map(|(connection, _)| connection)
+    }
+}
+
 pub(crate) struct Pool<B> {
     pub origin: Origin,
     credentials: Arc<Credentials>,
-    /// The most recently used is last.
-    idle: Mutex<Vec<(http1::SendRequest<B>, Instant)>>,
+    idle: Idle<http1::SendRequest<B>>,
 }
 
 impl<B> Pool<B>
@@ -28,20 +52,12 @@ where
     B: Body<Data: Send, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
 {
     pub fn new(url: &str, credentials: Arc<Credentials>) -> Self {
-        Self { origin: Origin::new(url), credentials, idle: Mutex::default() }
-    }
-
-    fn take_idle(&self, now: Instant) -> Option<http1::SendRequest<B>> {
-        let mut idle = self.idle.lock();
-        if idle.first().is_some_and(|(_, since)| now - *since >= REUSE_WITHIN) {
-            idle.retain(|(_, since)| now - *since < REUSE_WITHIN);
-        }
-        idle.pop().map(|(sender, _)| sender)
+        Self { origin: Origin::new(url), credentials, idle: Idle::default() }
     }
 
     /// A connection that is ready for a request. On failure nothing has been sent.
     pub async fn connection(&self) -> Result<http1::SendRequest<B>, String> {
-        while let Some(mut sender) = self.take_idle(Instant::now()) {
+        while let Some(mut sender) = self.idle.take(Instant::now()) {
             if sender.is_ready()
                 || tokio::time::timeout(REUSE_WITHIN / 10, sender.ready()).await.is_ok_and(|ready| ready.is_ok())
             {
@@ -60,6 +76,6 @@ where
 
     /// Takes back a connection whose answer has been read to its end.
     pub fn put_back(&self, sender: http1::SendRequest<B>) {
-        self.idle.lock().push((sender, Instant::now()));
+        self.idle.put(sender, Instant::now());
     }
 }

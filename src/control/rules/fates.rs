@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::copies::{best_copies, within};
 use crate::{
-    placement::{Entry, PointRange, Ring, RingVersion, Slot, Transit, VnodeId},
+    placement::{Entry, PointRange, Ring, RingVersion, Slot, Transit, VnodeId, join_adjacent},
     protocol::{fence::Fence, ring::RecoveredRange},
 };
 
@@ -64,17 +64,12 @@ pub fn upserts(ring: &Ring, lost: Slot, fates: &[Fate], first_free: VnodeId) -> 
 }
 
 pub fn report(ring: &Ring, fates: &[Fate]) -> Vec<RecoveredRange> {
-    let runs = fates.chunk_by(|low, high| {
-        low.range.end.next() == Some(high.range.start) && (low.to, low.rows_as_of) == (high.to, high.rows_as_of)
-    });
-    runs.map(|run| {
-        let range = PointRange { start: run[0].range.start, end: run[run.len() - 1].range.end };
-        RecoveredRange {
-            range,
-            vnodes: ring.vnodes_in(range).count() as u64,
-            to: ring.pnodes()[ring.index_of(run[0].to)].name.clone(),
-            rows_as_of: run[0].rows_as_of,
-        }
-    })
-    .collect()
+    let runs = join_adjacent(fates.iter().map(|fate| (fate.range, (fate.to, fate.rows_as_of))));
+    let describe = |(range, (to, rows_as_of))| RecoveredRange {
+        range,
+        vnodes: ring.vnodes_in(range).count() as u64,
+        to: ring.pnodes()[ring.index_of(to)].name.clone(),
+        rows_as_of,
+    };
+    runs.map(describe).collect()
 }

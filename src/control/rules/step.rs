@@ -1,12 +1,17 @@
 //! The next step of a wave: a pure function of its record and of what has been seen.
 
+use std::collections::BTreeMap;
+
 use super::{
     fault::Fault,
     operation::StopRequest,
     wave::{Leg, Side, Wave},
 };
 use crate::{
-    protocol::{fence::Command, operation::Phase},
+    protocol::{
+        fence::{Command, RangeCommand},
+        operation::Phase,
+    },
     sabotage::{self, Safeguard},
 };
 
@@ -57,27 +62,49 @@ pub enum Hook {
 }
 
 impl Task {
-    /// The fence command that this task is, if it is one.
-    pub fn command(self, purge_after: impl Fn(&Leg) -> u64) -> Option<(Side, impl Fn(&Leg) -> Command)> {
-        let (side, command) = match self {
-            Self::Log => (Side::Source, Command::Log { brake_ms: 0 }),
-            Self::Freeze => (Side::Source, Command::Freeze),
-            Self::Release => (Side::Source, Command::Release),
-            Self::Purge => (Side::Source, Command::Purge { after_seconds: 0 }),
-            Self::Reopen => (Side::Source, Command::Reopen),
-            Self::Receive => (Side::Target, Command::Receive(Default::default())),
-            Self::Seal => (Side::Target, Command::Seal),
-            Self::Adopt => (Side::Target, Command::Adopt),
-            Self::Open => (Side::Target, Command::Open),
-            Self::Discard => (Side::Target, Command::Discard),
-            _ => return None,
-        };
-        Some((side, move |leg: &Leg| match command {
-            Command::Receive(_) => Command::Receive(leg.mode),
-            Command::Purge { .. } => Command::Purge { after_seconds: purge_after(leg) },
-            other => other,
-        }))
+    /// What the task comes to. Rows that a source keeps for `purge_after` seconds may differ by leg.
+    pub fn effect(self, wave: &Wave, purge_after: impl Fn(&Leg) -> u64) -> Effect {
+        let tell = |side, command| Effect::Fence(wave.orders(side, |_| command));
+        match self {
+            Self::Log => tell(Side::Source, Command::Log { brake_ms: 0 }),
+            Self::Freeze => tell(Side::Source, Command::Freeze),
+            Self::Release => tell(Side::Source, Command::Release),
+            Self::Purge => {
+                Effect::Fence(wave.orders(Side::Source, |leg| Command::Purge { after_seconds: purge_after(leg) }))
+            }
+            Self::Reopen => tell(Side::Source, Command::Reopen),
+            Self::Receive => Effect::Fence(wave.orders(Side::Target, |leg| Command::Receive(leg.mode))),
+            Self::Seal => tell(Side::Target, Command::Seal),
+            Self::Adopt => tell(Side::Target, Command::Adopt),
+            Self::Open => tell(Side::Target, Command::Open),
+            Self::Discard => tell(Side::Target, Command::Discard),
+            Self::Transfer => Effect::Copy(CopyTask::Transfer),
+            Self::Recompare => Effect::Copy(CopyTask::Recompare),
+            Self::Drain => Effect::Copy(CopyTask::Drain),
+            Self::Confirm => Effect::Copy(CopyTask::Confirm),
+            Self::Barrier => Effect::Barrier,
+            Self::BriefBarrier => Effect::BriefBarrier,
+            Self::Hook(hook) => Effect::Hook(hook),
+        }
     }
+}
+
+pub enum Effect {
+    /// Commands for each pnode's fence.
+    Fence(BTreeMap<String, Vec<RangeCommand>>),
+    Copy(CopyTask),
+    Barrier,
+    BriefBarrier,
+    Hook(Hook),
+}
+
+/// The tasks that a target does in steps.
+#[derive(Clone, Copy)]
+pub enum CopyTask {
+    Transfer,
+    Recompare,
+    Drain,
+    Confirm,
 }
 
 /// What a phase does, in order. A wave that has stood paused is compared whole once more.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    placement::{Mode, PointRange, Ring, coalesce, transitions::Condition},
+    placement::{Mode, PointRange, Ring, coalesce, join_adjacent, transitions::Condition},
     protocol::{
         ApiError, Code,
         fence::{Command, RangeCommand},
@@ -51,14 +51,11 @@ pub fn to_owners(
     command: fn(Mode) -> Command,
 ) -> BTreeMap<String, Vec<RangeCommand>> {
     let mut orders = BTreeMap::<String, Vec<RangeCommand>>::new();
-    for vnode in ranges.iter().flat_map(|range| ring.vnodes_in(*range)) {
-        let (own, command) =
-            (orders.entry(ring.owner(&vnode.entry).name.clone()).or_default(), command(vnode.entry.mode));
-        match own.last_mut().filter(|last| last.command == command && last.range.end.next() == Some(vnode.range.start))
-        {
-            Some(last) => last.range.end = vnode.range.end,
-            None => own.push(RangeCommand { range: vnode.range, command }),
-        }
+    let vnodes = ranges.iter().flat_map(|range| ring.vnodes_in(*range));
+    for (range, (owner, command)) in
+        join_adjacent(vnodes.map(|vnode| (vnode.range, (ring.owner(&vnode.entry).name(), command(vnode.entry.mode)))))
+    {
+        orders.entry(owner.into()).or_default().push(RangeCommand { range, command });
     }
     orders
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
 use crate::{
-    placement::{Edit, Entry, Mode, PointRange, Ring, RingVersion, Transit, Vnode, planner::Move},
+    placement::{Edit, Entry, Mode, PointRange, Ring, RingVersion, Transit, Vnode, join_adjacent, planner::Move},
     protocol::{
         fence::{Command, RangeCommand},
         operation::Phase,
@@ -43,24 +43,17 @@ pub struct Wave {
 
 impl Wave {
     pub fn new(ring: &Ring, moves: &[Move]) -> Self {
-        let leg = |step: &Move| Leg {
-            range: step.vnode.range,
-            from: ring.owner(&step.vnode.entry).name.clone(),
-            to: ring.pnodes()[ring.index_of(step.to)].name.clone(),
-            mode: step.vnode.entry.mode,
-            vnodes: 1,
+        let ways = moves.iter().map(|step| (step.vnode.range, (step.vnode.entry.slot, step.to, step.vnode.entry.mode)));
+        let name = |slot| ring.pnodes()[ring.index_of(slot)].name.clone();
+        let leg = |(range, (from, to, mode))| Leg {
+            range,
+            from: name(from),
+            to: name(to),
+            mode,
+            vnodes: ring.vnodes_in(range).count() as u32,
         };
-        let join = |low: Leg, high: Leg| match low.range.end.next() == Some(high.range.start)
-            && (&low.from, &low.to, low.mode) == (&high.from, &high.to, high.mode)
-        {
-            true => Ok(Leg {
-                range: PointRange { start: low.range.start, end: high.range.end },
-                vnodes: low.vnodes + 1,
-                ..low
-            }),
-            false => Err((low, high)),
-        };
-        let (legs, version) = (moves.iter().map(leg).coalesce(join).collect(), ring.version());
+        let legs = join_adjacent(ways).map(leg).collect();
+        let version = ring.version();
         Self { phase: Phase::Pending, version, copy: version, legs, paused_at: None, fault: None, frozen_at: None }
     }
 

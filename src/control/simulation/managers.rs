@@ -14,7 +14,7 @@ use crate::{
         claims::{Claim, Wants, blocker},
         fault::Fault,
         operation::StopRequest,
-        step::{Action, Mover, Seen, Task, step},
+        step::{Action, CopyTask, Effect, Mover, Seen, Task, step},
         transitions::widened,
         wave::Wave,
     },
@@ -289,25 +289,24 @@ impl World {
         let ring = &self.rings[0];
         let shard = |name: &str| ring.pnodes().iter().position(|pnode| pnode.name == name).unwrap();
         let purge_after = self.random.u64(..2);
-        let requests: Vec<_> = match (task.command(|_| purge_after), task) {
-            (Some((side, command)), _) => wave
-                .orders(side, command)
+        let requests: Vec<_> = match task.effect(wave, |_| purge_after) {
+            Effect::Fence(orders) => orders
                 .into_iter()
                 .map(|(pnode, orders)| (shard(&pnode), Request::Fence(wave.version, orders)))
                 .collect(),
             // Proxies' sessions may expire at any time, so a barrier promises nothing.
-            (_, Task::Barrier)
+            Effect::Barrier
                 if self.proxies.iter().any(|reached| self.rings[*reached].version() < wave.version)
                     && self.random.u8(..3) > 0 =>
             {
                 return;
             }
-            (_, Task::Barrier | Task::BriefBarrier) => vec![],
-            _ => {
+            Effect::Barrier | Effect::BriefBarrier | Effect::Hook(_) => vec![],
+            Effect::Copy(task) => {
                 let goal = |range: PointRange| match task {
-                    Task::Confirm => Goal::Confirm,
-                    Task::Recompare => Goal::Recompare(range.start),
-                    _ => Goal::Advance,
+                    CopyTask::Confirm => Goal::Confirm,
+                    CopyTask::Recompare => Goal::Recompare(range.start),
+                    CopyTask::Transfer | CopyTask::Drain => Goal::Advance,
                 };
                 wave.legs
                     .iter()

@@ -106,7 +106,7 @@ impl Exchange {
 
     pub fn finish(self, servers: &Servers) {
         if self.reusable && self.sent && self.link.input.is_empty() {
-            servers.idle.lock().push(self.link);
+            servers.put_back(self.link);
         }
     }
 }

@@ -9,13 +9,13 @@ use std::{
 };
 
 use bytes::BytesMut;
-use parking_lot::Mutex;
+
 use tokio::time::Sleep;
 
 use crate::{
     proxy::context::Proxy,
     transport::{
-        pool::REUSE_WITHIN,
+        pool::Idle,
         stream::{Origin, Stream},
     },
 };
@@ -45,9 +45,9 @@ impl Link {
 /// A pnode's addresses, and the idle connections to them.
 pub struct Servers {
     pub origins: Vec<Origin>,
-    pub preferred: AtomicUsize,
-    #[expect(clippy::vec_box, reason = "a link is moved several times in each request")]
-    pub idle: Mutex<Vec<Box<Link>>>,
+    preferred: AtomicUsize,
+    /// Boxed, because a link is moved several times in each request.
+    idle: Idle<Box<Link>>,
 }
 
 impl Servers {
@@ -55,18 +55,19 @@ impl Servers {
         Self {
             origins: urls.iter().map(|url| Origin::new(url)).collect(),
             preferred: AtomicUsize::new(0),
-            idle: Mutex::default(),
+            idle: Idle::default(),
         }
     }
 
+    pub fn put_back(&self, link: Box<Link>) {
+        let used_at = link.used_at;
+        self.idle.put(link, used_at);
+    }
+
     pub fn take_idle(&self, now: Instant) -> Option<Box<Link>> {
-        let (mut idle, preferred) = (self.idle.lock(), self.preferred.load(Relaxed));
-        if idle.first().is_some_and(|link| now - link.used_at >= REUSE_WITHIN) {
-            idle.retain(|link| now - link.used_at < REUSE_WITHIN);
-        }
+        let preferred = self.preferred.load(Relaxed);
+        let mut links = std::iter::from_fn(|| self.idle.take(now)).filter(|link| link.origin == preferred);
         // Anything to read on an idle connection means that the server has closed it.
-        let mut links = std::iter::from_fn(|| idle.pop())
-            .filter(|link| link.origin == preferred && now - link.used_at < REUSE_WITHIN);
         links.find_map(|mut link| {
             link.poll_fill(&mut Context::from_waker(Waker::noop()), HEAD_BUFFER_BYTES).is_pending().then_some(link)
         })

@@ -14,7 +14,7 @@ use crate::{
         jobs::job::Job,
         rules::{
             fault::Fault,
-            step::Task,
+            step::CopyTask,
             wave::{Leg, Wave},
         },
     },
@@ -34,7 +34,7 @@ const UNPACED_ROWS: u32 = 4000;
 const MAX_BRAKE_MS: u16 = 1000;
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub async fn perform(job: &Job, shards: &Shards, task: Task, wave: &Wave) -> Result<(), Fault> {
+pub async fn perform(job: &Job, shards: &Shards, task: CopyTask, wave: &Wave) -> Result<(), Fault> {
     let targets = wave.legs.iter().map(|leg| &leg.to).unique().count();
     let at_once = if wave.phase == Phase::Copying { (2 * targets).min(64) } else { (4 * targets).min(256) };
     // With few legs, each is copied as two halves, so that one is being read while the other is written.
@@ -84,21 +84,21 @@ struct LegCopy<'a> {
 }
 
 impl LegCopy<'_> {
-    async fn perform(self, task: Task) -> Result<(), Fault> {
+    async fn perform(self, task: CopyTask) -> Result<(), Fault> {
         match task {
-            Task::Transfer => self.transfer().await,
-            Task::Drain => {
+            CopyTask::Transfer => self.transfer().await,
+            CopyTask::Drain => {
                 while self.step(Goal::Advance, UNPACED_ROWS).await?.next.is_some() {}
                 Ok(())
             }
-            Task::Recompare => {
+            CopyTask::Recompare => {
                 let mut next = Some(self.range.start);
                 while let Some(from) = next {
                     next = self.step(Goal::Recompare(from), UNPACED_ROWS).await?.next;
                 }
                 Ok(())
             }
-            _ => self.step(Goal::Confirm, 1).await.map(drop),
+            CopyTask::Confirm => self.step(Goal::Confirm, 1).await.map(drop),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::{
         rules::{
             fault::{Fault, Stop},
             operation::Checkpoint,
-            step::{Action, Mover, Seen, Task, is_timed, step},
+            step::{Action, Effect, Mover, Seen, Task, is_timed, step},
             wave::{Leg, Wave},
         },
         store::{claims, moves, sessions},
@@ -197,22 +197,22 @@ impl Driver<'_> {
         // Rows that are kept at all are purged by the patrol, once it finds their range secured.
         let purge_after =
             |leg: &Leg| topology.purge_after_seconds().max(u64::from(!without(leg.range, &secured).is_empty()));
-        if let Some((side, command)) = task.command(purge_after) {
-            let told = shards.fence_for_copy(wave.version, Some(wave.copy), wave.orders(side, command));
-            if task != Task::Discard {
-                return told.await;
+        match task.effect(wave, purge_after) {
+            Effect::Fence(orders) => {
+                let told = shards.fence_for_copy(wave.version, Some(wave.copy), orders);
+                if task != Task::Discard {
+                    return told.await;
+                }
+                // A target that is down must not keep a move from being undone. The patrol tells it later.
+                _ = timeout(Duration::from_secs(1), told).await;
+                Ok(())
             }
-            // A target that is down must not keep a move from being undone. The patrol tells it later.
-            _ = timeout(Duration::from_secs(1), told).await;
-            return Ok(());
-        }
-        match task {
-            Task::Barrier => barrier::reach(job, wave.version).await,
-            Task::BriefBarrier => {
+            Effect::Copy(task) => copy::perform(job, shards, task, wave).await,
+            Effect::Barrier => barrier::reach(job, wave.version).await,
+            Effect::BriefBarrier => {
                 timeout(BRIEF_BARRIER, barrier::reach(job, wave.version)).await.map_or(Ok(()), |_| Ok(()))
             }
-            Task::Hook(hook) => webhook::call(job, topology.webhook.as_deref().unwrap_or_default(), hook, wave).await,
-            _ => copy::perform(job, shards, task, wave).await,
+            Effect::Hook(hook) => webhook::call(job, topology.webhook.as_deref().unwrap_or_default(), hook, wave).await,
         }
     }
 
