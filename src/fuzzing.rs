@@ -93,7 +93,8 @@ mod tests {
 
     fn samples() -> Vec<Vec<u8>> {
         let line = br#"{"account": "a", "bucket": "b", "name": "c", "etag": "e", "modified": "2020-01-01T00:00:00Z", "doc": [1]}"#;
-        let (write, ring) = (line::parse(line).unwrap(), fixtures::ring(3, &[1.0, 1.0]).encode());
+        let write = line::parse(line).unwrap();
+        let ring = fixtures::ring(3, &[1.0, 1.0]).encode();
         let row = Row {
             key: write.key.clone(),
             object: Object { etag: "e".into(), modified: Default::default(), doc: "1".into() },

@@ -30,8 +30,11 @@ async fn next_chunk(session: &Session, ring: &mut Ring, start: Point) -> Result<
 }
 
 pub(super) async fn run(session: &Session) -> Result<()> {
-    let (mut ring, bar) = (store_ring(session).await?, output::progress_bar());
-    let (mut next, mut dumped, mut printing) = (Some(Point::MIN), 0, None::<tokio::task::JoinHandle<Result<()>>>);
+    let mut ring = store_ring(session).await?;
+    let bar = output::progress_bar();
+    let mut next = Some(Point::MIN);
+    let mut dumped = 0;
+    let mut printing = None::<tokio::task::JoinHandle<Result<()>>>;
     while let Some(start) = next {
         let chunk = next_chunk(session, &mut ring, start).await;
         if let Some(printing) = printing.take() {

@@ -42,7 +42,8 @@ fn describe(event: &Event) -> String {
 }
 
 pub(super) async fn run(session: &Session, Arguments { follow, mut after }: Arguments) -> Result<()> {
-    let (mut has_answered, mut failing) = (false, false);
+    let mut has_answered = false;
+    let mut failing = false;
     loop {
         let call = Call::get("/v1/events?tail=30")
             .query("after", after)

@@ -76,7 +76,8 @@ pub(super) async fn import(
         }
     }
 
-    let (mut taken, held) = (HashSet::new(), fash.owners.iter().counts());
+    let mut taken = HashSet::new();
+    let held = fash.owners.iter().counts();
     let mut pnodes = vec![];
     for (original, at) in fash.pnodes.iter().zip(0..) {
         let guess = || {

@@ -34,7 +34,10 @@ type Batch = Vec<(u64, Write)>;
 /// Gives the number of bad lines.
 fn read(input: impl Read, bar: &ProgressBar, batches: &mpsc::Sender<Batch>) -> Result<u64> {
     let mut input = text::reader(BufReader::with_capacity(1 << 16, bar.wrap_read(input)))?;
-    let (mut text, mut batch, mut bytes, mut bad) = (vec![], vec![], 0, 0);
+    let mut text = vec![];
+    let mut batch = vec![];
+    let mut bytes = 0;
+    let mut bad = 0;
     for number in 1u64.. {
         text.clear();
         let length = input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text)? as u64;
@@ -103,16 +106,21 @@ async fn write(session: &Session, ring: &mut Ring, batch: Batch) -> Result<Vec<(
 }
 
 pub(super) async fn run(session: &Session, file: &str) -> Result<()> {
-    let (input, mut ring, bar) = (open(file)?, store_ring(session).await?, output::progress_bar());
+    let input = open(file)?;
+    let mut ring = store_ring(session).await?;
+    let bar = output::progress_bar();
     bar.set_length(
         std::fs::metadata(file).ok().map(|found| found.len()).filter(|length| *length > 0).unwrap_or(u64::MAX),
     );
-    let ((sender, mut batches), reader_bar) = (mpsc::channel(2), bar.clone());
+    let (sender, mut batches) = mpsc::channel(2);
+    let reader_bar = bar.clone();
     let reading = tokio::task::spawn_blocking(move || read(input, &reader_bar, &sender));
 
-    let (mut loaded, mut refused) = (0, 0);
+    let mut loaded = 0;
+    let mut refused = 0;
     while let Some(batch) = batches.recv().await {
-        let (first, lines) = (batch.first().map_or(0, |(number, _)| *number), batch.len() as u64);
+        let first = batch.first().map_or(0, |(number, _)| *number);
+        let lines = batch.len() as u64;
         let left_out = write(session, &mut ring, batch).await.with_context(|| {
             format!("stopped: lines from {first} on may not be loaded, and loading them again is safe")
         })?;

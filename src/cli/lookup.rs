@@ -93,8 +93,10 @@ fn look_up_all(ring: &Ring, file: &str, json: bool) -> Result<()> {
                 if json { serde_json::to_string(pnode.name()).unwrap_or_default() } else { output::plain(pnode.name()) }
             })
             .collect();
-    let (mut line, mut scratch, mut out, mut digits) =
-        (vec![], String::new(), Vec::with_capacity(1 << 17), itoa::Buffer::new());
+    let mut line = vec![];
+    let mut scratch = String::new();
+    let mut out = Vec::with_capacity(1 << 17);
+    let mut digits = itoa::Buffer::new();
     for number in 1u64.. {
         line.clear();
         if input.read_until(b'\n', &mut line).with_context(|| format!("cannot read {file}"))? == 0 {

@@ -180,8 +180,11 @@ fn show(operation: &Operation) -> Result<()> {
 
 /// Outlasts a restart of control.
 pub(super) async fn settled(session: &Session, id: OperationId) -> Result<Operation> {
-    let (bar, mut answered, mut printed) = (output::progress_bar(), Instant::now(), Instant::now());
-    let (mut last, mut pause) = (String::new(), Duration::from_millis(10));
+    let bar = output::progress_bar();
+    let mut answered = Instant::now();
+    let mut printed = Instant::now();
+    let mut last = String::new();
+    let mut pause = Duration::from_millis(10);
     loop {
         let fetched = session
             .call::<Operation>(Call::get(format!("/v1/operations/{id}?moves_limit=0")).timeout(Duration::from_secs(3)))

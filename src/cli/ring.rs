@@ -128,8 +128,8 @@ async fn show(session: &Session, Show { at_version, vnodes, largest, busiest }: 
     if session.json {
         return output::json(&document);
     }
-    let (ring, sizes) =
-        (&document.summary, if at_version.is_none() { Some(session.call::<Sizes>(sizes).await?) } else { None });
+    let ring = &document.summary;
+    let sizes = if at_version.is_none() { Some(session.call::<Sizes>(sizes).await?) } else { None };
     line(format_args!(
         "ring {} ({}), version {} of {}, with {} vnodes",
         ring.name,

@@ -223,7 +223,8 @@ impl Serving {
         }
         _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
 
-        let (credentials, listener) = (Credentials::load(sources).map_err(Error::msg)?, bind(self.listen)?);
+        let credentials = Credentials::load(sources).map_err(Error::msg)?;
+        let listener = bind(self.listen)?;
         let registration = Registration::new(
             admin.unwrap_or(listener.local_addr()?),
             credentials.serves_tls(),
@@ -302,7 +303,8 @@ fn default_cache_dir(id: &str) -> Result<PathBuf> {
 }
 
 pub(super) async fn proxy(arguments: ProxyArguments, common: &Common) -> Result<()> {
-    let (controls, admin) = (common.controls()?, arguments.admin_listen.map(bind).transpose()?);
+    let controls = common.controls()?;
+    let admin = arguments.admin_listen.map(bind).transpose()?;
     let data_tokens = token_sources(Access::Data, &arguments.data_token, &arguments.data_token_file).collect();
     let service = arguments.serving.service(
         "proxy",

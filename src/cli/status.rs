@@ -45,10 +45,8 @@ fn proxy_table<'a>(proxies: impl Iterator<Item = &'a ProxySession>) -> Result<()
 }
 
 fn show_ring(RingHealth { ring, states, unwell, proxies }: &RingHealth, in_full: bool) -> Result<()> {
-    let (states, live) = (
-        states.iter().map(|(state, vnodes)| format!("{} {state}", count(*vnodes))).join(", "),
-        proxies.iter().filter(|proxy| proxy.live).count(),
-    );
+    let states = states.iter().map(|(state, vnodes)| format!("{} {state}", count(*vnodes))).join(", ");
+    let live = proxies.iter().filter(|proxy| proxy.live).count();
     line(format_args!(
         "ring {} ({}), version {}: vnodes {states}; {} pnodes; {live} live proxies",
         ring.name,

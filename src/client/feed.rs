@@ -156,7 +156,8 @@ impl Feed {
                 held.id()
             )));
         }
-        let (feed, copy) = (Arc::clone(self), ring.clone());
+        let feed = Arc::clone(self);
+        let copy = ring.clone();
         let saving = tokio::task::spawn_blocking(move || {
             let saved = feed.cache.lock().as_mut().map_or(Ok(()), |cache| cache.save(&copy));
             saved.inspect_err(|error| tracing::warn!("cannot save the ring cache: {error}"))
@@ -171,7 +172,8 @@ impl Feed {
     }
 
     fn publish(&self, ring: Ring, source: RingSource) {
-        let (mut log, version) = (self.log.lock(), ring.version());
+        let mut log = self.log.lock();
+        let version = ring.version();
         if version <= *self.version.borrow() {
             return;
         }
@@ -199,7 +201,9 @@ impl Feed {
         };
         _ = tokio::time::timeout(Duration::from_secs(1), reached).await;
 
-        let (drained_version, ring, log) = (self.drained(), self.current(), self.log.lock());
+        let drained_version = self.drained();
+        let ring = self.current();
+        let log = self.log.lock();
         let pnodes = ring.iter().filter(|_| wanted.is_none()).flat_map(|ring| ring.pnodes());
         ProxyStatus {
             process: Status::of(

@@ -99,7 +99,8 @@ async fn serve_status(server: Server, listener: TcpListener, feed: Arc<Feed>) {
     let mut connections = JoinSet::new();
     let hand_over = |accepted| {
         while connections.try_join_next().is_some() {}
-        let (feed, credentials) = (Arc::clone(&feed), Arc::clone(&server.credentials));
+        let feed = Arc::clone(&feed);
+        let credentials = Arc::clone(&server.credentials);
         connections.spawn(server.clone().serve(accepted, move |request| {
             let answer = status(Arc::clone(&feed), Arc::clone(&credentials), request);
             async {

@@ -46,14 +46,16 @@ pub async fn update(control: &Control) -> Result<(), ApiError> {
     control.database.update_metrics();
     PRIMARY.with_label_values(&[&control.settings.group]).set(control.is_primary.load(Relaxed).into());
     let db = control.database.connect().await?;
-    let (heads, records, managers) =
-        (rings::heads(&db).await?, operations::unfinished(&db, None).await?, sessions::managers(&db).await?);
+    let heads = rings::heads(&db).await?;
+    let records = operations::unfinished(&db, None).await?;
+    let managers = sessions::managers(&db).await?;
     ASSIGNED
         .with_label_values(NO_LABELS)
         .set(managers.iter().find(|manager| manager.id == control.me.id).map_or(0, |me| me.assigned.len()) as f64);
     [&RING_VERSION, &HALTED, &OPERATIONS, &MOVES, &OLDEST_READ_ONLY, &STALLED].iter().for_each(|gauge| gauge.reset());
     for head in heads {
-        let (ring, own) = (head.name.as_str(), || records.iter().filter(|record| record.ring_id == head.id));
+        let ring = head.name.as_str();
+        let own = || records.iter().filter(|record| record.ring_id == head.id);
         RING_VERSION.with_label_values(&[ring]).set(head.version.0 as f64);
         HALTED.with_label_values(&[ring]).set(head.halted.is_some().into());
         for state in OperationState::iter().filter(|state| !state.is_finished()) {

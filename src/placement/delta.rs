@@ -106,7 +106,8 @@ fn write_frame<'a>(
     removed: &[Point],
 ) -> io::Result<()> {
     let head = serde_json::to_vec(head)?;
-    let (mut piece, mut checksum) = (Vec::new(), Xxh3Default::new());
+    let mut piece = Vec::new();
+    let mut checksum = Xxh3Default::new();
     piece.put_slice(MAGIC);
     piece.put_u8(FORMAT);
     for count in [head.len(), count, removed.len()] {
@@ -289,7 +290,8 @@ impl Ring {
             firsts: vec![],
             chunks: Vec::with_capacity(self.chunks.len()),
         };
-        let (mut upserts, mut removed) = (&edit.upserts[..], &edit.removed[..]);
+        let mut upserts = &edit.upserts[..];
+        let mut removed = &edit.removed[..];
         for (at, chunk) in self.chunks.iter().enumerate() {
             let inside = |start: Point| self.firsts.get(at + 1).is_none_or(|next| start < *next);
             let (own_upserts, own_removed);
@@ -359,45 +361,46 @@ mod tests {
     const AT: Timestamp = Timestamp::UNIX_EPOCH;
 
     proptest! {
-        #![proptest_config(ProptestConfig::with_cases(48))]
+            #![proptest_config(ProptestConfig::with_cases(48))]
 
-        #[test]
-        fn deltas_rebuild_what_a_plain_map_holds(
-            count in 1..4000u32, steps in prop::collection::vec((any::<u64>(), 0..3u8, 1..1500usize), 1..12)
-        ) {
-            let first = fixtures::ring(count, &[1.0, 1.0]);
-            let mut model: BTreeMap<_, _> = first.entries().map(|entry| (entry.start, *entry)).collect();
-            let (mut ring, mut log) = (first.clone(), first.encode());
-            for (point, kind, many) in steps {
-                let above = model.range(Point(point.max(1))..).take(many).map(|(_, entry)| *entry);
-                let mut edit = Edit::default();
-                match kind {
-                    0 => edit.upserts.push(Entry::new(Point(point), VnodeId(count + many as u32), Slot(1))),
-                    1 => edit.upserts.extend(above.map(|entry| Entry { transit: Transit::Moving, ..entry })),
-                    _ => edit.removed.extend(above.map(|entry| entry.start)),
+            #[test]
+            fn deltas_rebuild_what_a_plain_map_holds(
+                count in 1..4000u32, steps in prop::collection::vec((any::<u64>(), 0..3u8, 1..1500usize), 1..12)
+            ) {
+                let first = fixtures::ring(count, &[1.0, 1.0]);
+                let mut model: BTreeMap<_, _> = first.entries().map(|entry| (entry.start, *entry)).collect();
+    let mut ring = first.clone();
+    let mut log = first.encode();
+                for (point, kind, many) in steps {
+                    let above = model.range(Point(point.max(1))..).take(many).map(|(_, entry)| *entry);
+                    let mut edit = Edit::default();
+                    match kind {
+                        0 => edit.upserts.push(Entry::new(Point(point), VnodeId(count + many as u32), Slot(1))),
+                        1 => edit.upserts.extend(above.map(|entry| Entry { transit: Transit::Moving, ..entry })),
+                        _ => edit.removed.extend(above.map(|entry| entry.start)),
+                    }
+                    model.retain(|start, _| edit.removed.binary_search(start).is_err());
+                    model.extend(edit.upserts.iter().map(|entry| (entry.start, *entry)));
+                    let (next, delta) = ring.next(edit, AT).unwrap();
+                    log.extend(delta.encode());
+                    ring = next;
                 }
-                model.retain(|start, _| edit.removed.binary_search(start).is_err());
-                model.extend(edit.upserts.iter().map(|entry| (entry.start, *entry)));
-                let (next, delta) = ring.next(edit, AT).unwrap();
-                log.extend(delta.encode());
-                ring = next;
+                let at_once = Ring::replay(Some(&first), &ring.since(&first).encode()).unwrap();
+                for ring in [Ring::replay(None, &log).unwrap(), Ring::replay(None, &ring.encode()).unwrap(), at_once, ring] {
+                    prop_assert!(ring.entries().eq(model.values()));
+                    prop_assert_eq!(ring.vnode_count(), model.len());
+                }
             }
-            let at_once = Ring::replay(Some(&first), &ring.since(&first).encode()).unwrap();
-            for ring in [Ring::replay(None, &log).unwrap(), Ring::replay(None, &ring.encode()).unwrap(), at_once, ring] {
-                prop_assert!(ring.entries().eq(model.values()));
-                prop_assert_eq!(ring.vnode_count(), model.len());
-            }
-        }
 
-        #[test]
-        fn any_damage_is_noticed(at: prop::sample::Index, flip in 1..=255u8) {
-            let mut bytes = fixtures::ring(8, &[1.0]).encode();
-            let at = at.index(bytes.len());
-            prop_assert!(Ring::replay(None, &bytes[..at]).is_err());
-            bytes[at] ^= flip;
-            prop_assert!(Ring::replay(None, &bytes).is_err());
+            #[test]
+            fn any_damage_is_noticed(at: prop::sample::Index, flip in 1..=255u8) {
+                let mut bytes = fixtures::ring(8, &[1.0]).encode();
+                let at = at.index(bytes.len());
+                prop_assert!(Ring::replay(None, &bytes[..at]).is_err());
+                bytes[at] ^= flip;
+                prop_assert!(Ring::replay(None, &bytes).is_err());
+            }
         }
-    }
 
     #[test]
     fn a_change_to_another_version_or_other_contents_is_refused() {

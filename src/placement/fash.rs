@@ -130,8 +130,10 @@ impl Fash {
             return Err(format!("it lists the pnode {name:?} twice"));
         }
 
-        let (mut owners, mut read_only, mut twice, mut beyond) =
-            (vec![u16::MAX; count as usize], vec![], vec![], vec![]);
+        let mut owners = vec![u16::MAX; count as usize];
+        let mut read_only = vec![];
+        let mut twice = vec![];
+        let mut beyond = vec![];
         for ((_, Pairs(vnodes)), pnode) in pnodes.iter().zip(0..) {
             for (vnode, Mark(marked)) in vnodes {
                 match owners.get_mut(*vnode as usize) {
@@ -207,7 +209,8 @@ impl Ring {
 
 /// The ring as fash would save it. `aliases` gives pnodes the names that they had there.
 pub(crate) fn export(ring: &Ring, aliases: &BTreeMap<String, String>) -> Result<Value, String> {
-    let (bytes, count) = (digest_bytes(ring.header().hash)?, ring.vnode_count() as u32);
+    let bytes = digest_bytes(ring.header().hash)?;
+    let count = ring.vnode_count() as u32;
     let mut held = vec![serde_json::Map::new(); ring.pnodes().len()];
     for (entry, id) in ring.entries().zip(0..) {
         if entry.id != VnodeId(id) || entry.start != Point::even_start(id, count) {

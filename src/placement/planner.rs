@@ -109,7 +109,8 @@ pub(crate) fn plan(ring: &Ring) -> Vec<Move> {
 
     let mut before = vec![Holding::default(); pnodes.len()];
     for vnode in ring.vnodes() {
-        let (holding, width) = (&mut before[rank[&vnode.entry.slot]], widths[&vnode.range.width()]);
+        let holding = &mut before[rank[&vnode.entry.slot]];
+        let width = widths[&vnode.range.width()];
         if vnode.entry.mode.can_move() {
             holding.add(width, 1);
         } else {
@@ -128,7 +129,8 @@ pub(crate) fn plan(ring: &Ring) -> Vec<Move> {
         }
     }
     let assign = |vnode: Vnode| {
-        let (kept, width) = (&mut after[rank[&vnode.entry.slot]], widths[&vnode.range.width()]);
+        let kept = &mut after[rank[&vnode.entry.slot]];
+        let width = widths[&vnode.range.width()];
         if kept.movable.contains_key(&width) {
             kept.take(width);
             return None;
@@ -204,61 +206,62 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn quotas_are_by_largest_remainder_in_the_fewest_moves(count in 1..400u32, old in weights(), new in weights()) {
-            let ring = reweighted(&fixtures::ring(count, &old), &new);
-            let (before, after) = (ring.counts(), settled(&ring).counts());
+            #[test]
+            fn quotas_are_by_largest_remainder_in_the_fewest_moves(count in 1..400u32, old in weights(), new in weights()) {
+                let ring = reweighted(&fixtures::ring(count, &old), &new);
+    let before = ring.counts();
+    let after = settled(&ring).counts();
 
-            let weights = ring.pnodes().iter().map(steps).collect_vec();
-            let total: i128 = weights.iter().sum();
-            let mut quotas = weights.iter().map(|weight| (weight * i128::from(count) / total) as u64).collect_vec();
-            let claim = |at: &usize| (weights[*at] * i128::from(count) % total, before[*at] > quotas[*at]);
-            let ranked = (0..weights.len()).sorted_by_key(claim).rev().collect_vec();
-            let spare = (u64::from(count) - quotas.iter().sum::<u64>()) as usize;
-            ranked[..spare].iter().for_each(|at| quotas[*at] += 1);
-            let fewest: u64 = before.iter().zip(&quotas).map(|(held, quota)| held.saturating_sub(*quota)).sum();
+                let weights = ring.pnodes().iter().map(steps).collect_vec();
+                let total: i128 = weights.iter().sum();
+                let mut quotas = weights.iter().map(|weight| (weight * i128::from(count) / total) as u64).collect_vec();
+                let claim = |at: &usize| (weights[*at] * i128::from(count) % total, before[*at] > quotas[*at]);
+                let ranked = (0..weights.len()).sorted_by_key(claim).rev().collect_vec();
+                let spare = (u64::from(count) - quotas.iter().sum::<u64>()) as usize;
+                ranked[..spare].iter().for_each(|at| quotas[*at] += 1);
+                let fewest: u64 = before.iter().zip(&quotas).map(|(held, quota)| held.saturating_sub(*quota)).sum();
 
-            prop_assert_eq!(plan(&ring).len() as u64, fewest);
-            for (held, weight) in after.iter().zip(&weights) {
-                prop_assert!((i128::from(*held) * total - weight * i128::from(count)).abs() < total);
+                prop_assert_eq!(plan(&ring).len() as u64, fewest);
+                for (held, weight) in after.iter().zip(&weights) {
+                    prop_assert!((i128::from(*held) * total - weight * i128::from(count)).abs() < total);
+                }
+                prop_assert_eq!(plan(&settled(&ring)), []);
             }
-            prop_assert_eq!(plan(&settled(&ring)), []);
-        }
 
-        #[test]
-        fn the_order_of_pnodes_is_irrelevant(count in 1..200u32, old in weights(), new in weights(), seed: u64) {
-            let named_moves = |order: &[usize]| {
-                let header = |weights: &[f64]| {
-                    let mut header = Header::default();
-                    order.iter().for_each(|at| header.put_pnode(&format!("p{at}"), vec![], weights.get(*at).copied().unwrap_or(0.0)));
-                    header
+            #[test]
+            fn the_order_of_pnodes_is_irrelevant(count in 1..200u32, old in weights(), new in weights(), seed: u64) {
+                let named_moves = |order: &[usize]| {
+                    let header = |weights: &[f64]| {
+                        let mut header = Header::default();
+                        order.iter().for_each(|at| header.put_pnode(&format!("p{at}"), vec![], weights.get(*at).copied().unwrap_or(0.0)));
+                        header
+                    };
+                    let first = Ring::first(header(&old), first_entries(&header(&old), count), Default::default(), Timestamp::UNIX_EPOCH).unwrap();
+                    let ring = settled(&edited(&first, Edit { header: Some(header(&new)), ..Edit::default() }));
+                    [first, ring].map(|ring| ring.entries().map(|entry| ring.owner(entry).name.clone()).collect_vec())
                 };
-                let first = Ring::first(header(&old), first_entries(&header(&old), count), Default::default(), Timestamp::UNIX_EPOCH).unwrap();
-                let ring = settled(&edited(&first, Edit { header: Some(header(&new)), ..Edit::default() }));
-                [first, ring].map(|ring| ring.entries().map(|entry| ring.owner(entry).name.clone()).collect_vec())
-            };
-            let mut order = (0..12).collect_vec();
-            let expected = named_moves(&order);
-            fastrand::Rng::with_seed(seed).shuffle(&mut order);
-            prop_assert_eq!(named_moves(&order), expected);
-        }
+                let mut order = (0..12).collect_vec();
+                let expected = named_moves(&order);
+                fastrand::Rng::with_seed(seed).shuffle(&mut order);
+                prop_assert_eq!(named_moves(&order), expected);
+            }
 
-        #[test]
-        fn uneven_vnodes_balance_by_width_and_settle(
-            cuts in prop::collection::btree_set(1..u64::MAX, 0..80), old in weights(), new in weights()
-        ) {
-            let ring = fixtures::ring(16, &old);
-            let upserts = cuts.iter().zip(16..).map(|(cut, id)| Entry::new(Point(*cut), VnodeId(id), ring.locate_point(Point(*cut)).entry.slot)).collect();
-            let ring = settled(&reweighted(&edited(&ring, Edit { upserts, ..Edit::default() }), &new));
+            #[test]
+            fn uneven_vnodes_balance_by_width_and_settle(
+                cuts in prop::collection::btree_set(1..u64::MAX, 0..80), old in weights(), new in weights()
+            ) {
+                let ring = fixtures::ring(16, &old);
+                let upserts = cuts.iter().zip(16..).map(|(cut, id)| Entry::new(Point(*cut), VnodeId(id), ring.locate_point(Point(*cut)).entry.slot)).collect();
+                let ring = settled(&reweighted(&edited(&ring, Edit { upserts, ..Edit::default() }), &new));
 
-            prop_assert_eq!(plan(&ring), []);
-            let widest = ring.vnodes().map(|vnode| vnode.range.share()).fold(0.0, f64::max);
-            let total: f64 = new.iter().sum();
-            for pnode in ring.pnodes() {
-                let held: f64 = ring.vnodes().filter(|vnode| vnode.entry.slot == pnode.slot).map(|vnode| vnode.range.share()).sum();
-                prop_assert!((held - pnode.weight / total).abs() <= widest + 1e-9);
-                prop_assert!(pnode.weight > 0.0 || held == 0.0);
+                prop_assert_eq!(plan(&ring), []);
+                let widest = ring.vnodes().map(|vnode| vnode.range.share()).fold(0.0, f64::max);
+                let total: f64 = new.iter().sum();
+                for pnode in ring.pnodes() {
+                    let held: f64 = ring.vnodes().filter(|vnode| vnode.entry.slot == pnode.slot).map(|vnode| vnode.range.share()).sum();
+                    prop_assert!((held - pnode.weight / total).abs() <= widest + 1e-9);
+                    prop_assert!(pnode.weight > 0.0 || held == 0.0);
+                }
             }
         }
-    }
 }

@@ -191,7 +191,8 @@ pub(crate) fn any_overlap(some: &[PointRange], others: &[PointRange]) -> bool {
 
 /// The points of `range` that are in none of `holes`, which are in order.
 pub(crate) fn without(range: PointRange, holes: &[PointRange]) -> Vec<PointRange> {
-    let (mut pieces, mut rest) = (vec![], Some(range));
+    let mut pieces = vec![];
+    let mut rest = Some(range);
     for hole in
         holes[holes.partition_point(|hole| hole.end < range.start)..].iter().take_while(|hole| hole.start <= range.end)
     {
@@ -231,21 +232,22 @@ mod tests {
     use super::*;
 
     proptest! {
-        #[test]
-        fn bigint_order_is_point_order(a: u64, b: u64) {
-            let (a, b) = (Point(a), Point(b));
-            prop_assert_eq!(a.cmp(&b), a.to_bigint().cmp(&b.to_bigint()));
-            prop_assert_eq!(Point::from_bigint(a.to_bigint()), a);
-        }
+            #[test]
+            fn bigint_order_is_point_order(a: u64, b: u64) {
+    let a = Point(a);
+    let b = Point(b);
+                prop_assert_eq!(a.cmp(&b), a.to_bigint().cmp(&b.to_bigint()));
+                prop_assert_eq!(Point::from_bigint(a.to_bigint()), a);
+            }
 
-        #[test]
-        fn an_even_start_is_the_first_point_of_its_vnode(count in 2..2_000_000u32, pick: u32) {
-            let index = 1 + pick % (count - 1);
-            let vnode = |point: u64| ((u128::from(point) * u128::from(count)) >> 64) as u32;
-            let start = Point::even_start(index, count).0;
-            prop_assert_eq!((vnode(start - 1), vnode(start)), (index - 1, index));
+            #[test]
+            fn an_even_start_is_the_first_point_of_its_vnode(count in 2..2_000_000u32, pick: u32) {
+                let index = 1 + pick % (count - 1);
+                let vnode = |point: u64| ((u128::from(point) * u128::from(count)) >> 64) as u32;
+                let start = Point::even_start(index, count).0;
+                prop_assert_eq!((vnode(start - 1), vnode(start)), (index - 1, index));
+            }
         }
-    }
 
     #[test]
     fn only_sixteen_hex_digits_are_a_point() {

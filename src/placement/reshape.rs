@@ -136,19 +136,20 @@ mod tests {
     use crate::placement::fixtures;
 
     proptest! {
-        #[test]
-        fn any_count_is_reached_with_even_widths_and_fresh_ids(
-            first in 1..200u32, counts in prop::collection::vec(1..600usize, 1..4)
-        ) {
-            let (mut ring, mut first_free) = (fixtures::ring(first, &[1.0, 2.0, 1.0]), first);
-            for count in counts {
-                let next = resized(&ring, count, VnodeId(first_free)).0;
-                prop_assert_eq!(next.vnode_count(), count);
-                prop_assert!(next.entries().map(|entry| entry.id).all_unique());
-                prop_assert!(next.entries().all(|entry| entry.id.0 >= first_free || ring.vnode(entry.id).unwrap().entry.start == entry.start));
-                prop_assert!(next.vnodes().all(|vnode| vnode.range.share() * (count as f64) < 4.0));
-                (ring, first_free) = (next, first_free + count as u32);
+            #[test]
+            fn any_count_is_reached_with_even_widths_and_fresh_ids(
+                first in 1..200u32, counts in prop::collection::vec(1..600usize, 1..4)
+            ) {
+    let mut ring = fixtures::ring(first, &[1.0, 2.0, 1.0]);
+    let mut first_free = first;
+                for count in counts {
+                    let next = resized(&ring, count, VnodeId(first_free)).0;
+                    prop_assert_eq!(next.vnode_count(), count);
+                    prop_assert!(next.entries().map(|entry| entry.id).all_unique());
+                    prop_assert!(next.entries().all(|entry| entry.id.0 >= first_free || ring.vnode(entry.id).unwrap().entry.start == entry.start));
+                    prop_assert!(next.vnodes().all(|vnode| vnode.range.share() * (count as f64) < 4.0));
+                    (ring, first_free) = (next, first_free + count as u32);
+                }
             }
         }
-    }
 }

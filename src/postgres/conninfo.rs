@@ -38,12 +38,14 @@ impl Conninfo {
     }
 
     fn from_keywords(text: &str) -> Option<Self> {
-        let (mut found, mut rest) = (Self::default(), text.trim_start());
+        let mut found = Self::default();
+        let mut rest = text.trim_start();
         while !rest.is_empty() {
             let (name, after) = rest.split_once('=')?;
             let after = after.trim_start();
             let is_quoted = after.starts_with('\'');
-            let (mut chars, mut value) = (after[usize::from(is_quoted)..].chars(), String::new());
+            let mut chars = after[usize::from(is_quoted)..].chars();
+            let mut value = String::new();
             loop {
                 match chars.next() {
                     None if is_quoted => return None,

@@ -117,7 +117,8 @@ impl Database {
 
     /// Waits for the database for as long as it takes.
     pub async fn migrate_when_up(&self) -> Result<(), String> {
-        let (mut backoff, mut failures) = (Backoff::default(), FailureLog::default());
+        let mut backoff = Backoff::default();
+        let mut failures = FailureLog::default();
         loop {
             let result = self.migrate().await;
             match result {

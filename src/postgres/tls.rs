@@ -49,8 +49,9 @@ pub(super) fn protection(
         }
     }
     let mut file = |option, name| take(option, name).filter(|file| !file.is_empty()).map(PathBuf::from);
-    let (root, certificate, key) =
-        (file("sslrootcert", "PGSSLROOTCERT"), file("sslcert", "PGSSLCERT"), file("sslkey", "PGSSLKEY"));
+    let root = file("sslrootcert", "PGSSLROOTCERT");
+    let certificate = file("sslcert", "PGSSLCERT");
+    let key = file("sslkey", "PGSSLKEY");
     let trusts_system = root.as_deref() == Some(Path::new("system"));
     let mode = take("sslmode", "PGSSLMODE")
         .or_else(|| variable("PGREQUIRESSL").filter(|flag| flag.starts_with('1')).map(|_| "require".into()))

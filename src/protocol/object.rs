@@ -66,7 +66,9 @@ pub(crate) fn check_doc(doc: &[u8]) -> Result<(), ApiError> {
 }
 
 fn depth(json: &[u8]) -> usize {
-    let (mut depth, mut deepest, mut in_string) = (0, 0, false);
+    let mut depth = 0;
+    let mut deepest = 0;
+    let mut in_string = false;
     let mut bytes = json.iter();
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {

@@ -14,8 +14,8 @@ impl Quota {
     }
 
     pub fn reserve(&self, bytes: usize) -> Option<Reservation<'_>> {
-        let (reservation, before) =
-            (Reservation(self, bytes), (self.count.fetch_add(1, Relaxed), self.bytes.fetch_add(bytes, Relaxed)));
+        let reservation = Reservation(self, bytes);
+        let before = (self.count.fetch_add(1, Relaxed), self.bytes.fetch_add(bytes, Relaxed));
         (before.0 < self.limits.0 && before.1 + bytes <= self.limits.1).then_some(reservation)
     }
 }

@@ -35,7 +35,8 @@ use crate::{
 
 async fn answer(client: Arc<Client>, mut request: Request<Incoming>) -> Response<Body> {
     static UNPLACED: LazyLock<Meters> = LazyLock::new(|| Meters::new(""));
-    let (worker, proxy) = (&client.worker, &client.worker.proxy);
+    let worker = &client.worker;
+    let proxy = &client.worker.proxy;
     if let Some(router) = worker.admin.as_ref().filter(|_| admin::PATHS.contains(&request.uri().path())) {
         return Box::pin(web::answer(router.clone(), client.ip, request))
             .await
@@ -55,11 +56,12 @@ async fn answer(client: Arc<Client>, mut request: Request<Incoming>) -> Response
     };
     let mut response = result.unwrap_or_else(|error| whole(error.response()));
 
-    let (took, upstream) = (context.started.elapsed(), context.placed.as_ref().map(|placed| &placed.upstream));
+    let took = context.started.elapsed();
+    let upstream = context.placed.as_ref().map(|placed| &placed.upstream);
     upstream.map_or_else(|| &*UNPLACED, |upstream| upstream.meters()).record(response.status(), took);
     if let Some((method, path)) = logged.as_deref() {
-        let (pnode, request_id) =
-            (upstream.map(|upstream| upstream.pnode.name()), id.as_ref().and_then(|id| id.to_str().ok()));
+        let pnode = upstream.map(|upstream| upstream.pnode.name());
+        let request_id = id.as_ref().and_then(|id| id.to_str().ok());
         tracing::info!(
             target: "access", client = client.address, %method, path, status = response.status().as_u16(),
             ms = took.as_secs_f64() * 1e3, pnode, request_id
@@ -98,7 +100,8 @@ async fn serve(worker: Arc<Worker>, mut connections: UnboundedReceiver<Accepted>
             }
         };
         let Some(accepted) = accepted else { return };
-        let (server, ip) = (worker.proxy.server.clone(), accepted.peer.ip());
+        let server = worker.proxy.server.clone();
+        let ip = accepted.peer.ip();
         let client = Arc::new(Client { worker: Arc::clone(&worker), ip, address: ip.to_string() });
         tokio::spawn(server.serve(accepted, move |request| answer(Arc::clone(&client), request)));
     }

@@ -27,7 +27,8 @@ impl Recent {
 
     /// Each point, with the requests a second that it stands for.
     pub fn rates(&self) -> Vec<(u64, f32)> {
-        let (recent, now) = (self.0.lock(), Instant::now());
+        let recent = self.0.lock();
+        let now = Instant::now();
         let span = recent
             .front()
             .filter(|_| recent.len() == SAMPLES)

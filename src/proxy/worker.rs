@@ -28,7 +28,8 @@ impl Worker {
 
     /// The latest ring. A request holds this for as long as it is out, and drops it to wait.
     pub fn view(&self) -> Result<Arc<View>, ApiError> {
-        let (mut view, feed) = (self.view.lock(), &self.proxy.feed);
+        let mut view = self.view.lock();
+        let feed = &self.proxy.feed;
         if let Some(current) = view.as_ref().filter(|view| feed.is_current(&view.ring)) {
             return Ok(Arc::clone(current));
         }

@@ -147,7 +147,8 @@ where
             log_access(kind, [key.account(), key.bucket(), key.name()], trace);
         }
     }
-    let (to, under) = (Arc::new(batch.to), batch.under);
+    let to = Arc::new(batch.to);
+    let under = batch.under;
     let tickets = batcher.submit_all(
         batch.items.into_iter().map(|item| Addressed { to: Arc::clone(&to), under, item }),
         Instant::now() + QUEUE_TIME,

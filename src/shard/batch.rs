@@ -140,7 +140,8 @@ impl Runner for Writer {
     }
 
     async fn run(&self, writes: Vec<Self::Item>) -> Vec<Outcome> {
-        let (_timer, started) = (measure("write", writes.len()), Instant::now());
+        let _timer = measure("write", writes.len());
+        let started = Instant::now();
         // The sort is stable, so writes to one key keep their order.
         let (positions, sorted): (Vec<_>, Vec<_>) =
             writes.iter().enumerate().sorted_by_key(|(_, write)| &write.item.key).unzip();

@@ -33,10 +33,8 @@ fn refusal(outcomes: Vec<Outcome>) -> Result<(), crate::protocol::batch::Refusal
 #[tokio::test(flavor = "multi_thread")]
 async fn the_stored_fence_acts_as_the_one_in_memory() {
     let dir = tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o755)).tempdir().unwrap();
-    let (postgres, data) = (
-        installation::Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap(),
-        dir.path().join("data"),
-    );
+    let postgres = installation::Installation::find(std::env::var_os("RINGWAY_PG_BIN").map(Into::into)).unwrap();
+    let data = dir.path().join("data");
     assert!(postgres.make_dir(&data).unwrap());
     postgres
         .run("initdb", ["-U", "t", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync", data.to_str().unwrap()])
@@ -48,8 +46,9 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
         Database::new(Target::parse(&format!("postgres://t@127.0.0.1:{port}/postgres")).unwrap(), &SCHEMA, 4);
     tokio::time::timeout(std::time::Duration::from_secs(60), database.migrate_when_up()).await.unwrap().unwrap();
 
-    let (told, untold, to) =
-        (Store::new(database.clone()), Arc::new(Store::new(database.clone())), Arc::new(Addressee::default()));
+    let told = Store::new(database.clone());
+    let untold = Arc::new(Store::new(database.clone()));
+    let to = Arc::new(Addressee::default());
     let direct = async |version, change| {
         let changed = told.change(|old, contents| {
             let expected = Expected { database_id: old.identity.database_id.clone(), ..Expected::default() };
@@ -64,8 +63,9 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
     };
     direct(RingVersion(1), Change::Join { ring: "r".into(), keep_replaced: false }).await.unwrap();
 
-    let (mut random, mut fence, mut applied) =
-        (fastrand::Rng::with_seed(1), Fence::default(), std::collections::BTreeSet::new());
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut fence = Fence::default();
+    let mut applied = std::collections::BTreeSet::new();
     for round in 0..1500 {
         use Command::*;
         let mode = [Mode::Writable, Mode::Writable, Mode::ReadOnly, Mode::Disabled][random.usize(..4)];
@@ -109,8 +109,10 @@ async fn the_stored_fence_acts_as_the_one_in_memory() {
         fence = next;
         applied.insert(order.command.to_string());
 
-        let (key, db) = (Key::new("a", "b", &round.to_string()).unwrap(), database.connect().await.unwrap());
-        let (status, point) = (fence.at(key.point()), key.point());
+        let key = Key::new("a", "b", &round.to_string()).unwrap();
+        let db = database.connect().await.unwrap();
+        let status = fence.at(key.point());
+        let point = key.point();
         let write = Write {
             key: key.clone(),
             doc: Some("1".into()),

@@ -52,7 +52,8 @@ pub async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Re
     store.quarantine_in_memory(&shard_state, shown);
     if check_writable(&db).await.is_ok() {
         drop(db);
-        let (store, expected) = (Arc::clone(store), expected.clone());
+        let store = Arc::clone(store);
+        let expected = expected.clone();
         let quarantine = move |old: &ShardState, contents: &Contents| {
             let mut new = old.clone();
             new.identity.quarantined |= is_behind(&old.identity, &contents.pulse, &expected);

@@ -41,7 +41,8 @@ pub(crate) use store::SCHEMA;
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 pub(crate) async fn run(service: Service, database: Database, pool_size: usize) -> Result<(), String> {
-    let (store, lanes) = (Arc::new(Store::new(database)), (pool_size / 4).max(1));
+    let store = Arc::new(Store::new(database));
+    let lanes = (pool_size / 4).max(1);
     let shard = Arc::new(Shard {
         id: service.registration.id.clone(),
         reads: Batcher::new(Reader(Arc::clone(&store)), lanes),

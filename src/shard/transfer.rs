@@ -192,7 +192,8 @@ impl Transfer<'_> {
         rows::delete_points(&self.transaction, &points).await?;
         self.insert(&rows).await?;
 
-        let (mut theirs, mut ours) = (Digest::default(), Digest::default());
+        let mut theirs = Digest::default();
+        let mut ours = Digest::default();
         rows.iter().for_each(|row| theirs.add_row(row));
         rows::at_points(&self.transaction, &points).await?.rows.iter().for_each(|row| ours.add_stored(row));
         if ours.sum != theirs.sum {
@@ -202,7 +203,8 @@ impl Transfer<'_> {
         if let Some(swap) = swap {
             tokens::remember(&self.transaction, self.copy_id(), swap.shown, Some(swap.next_round)).await?;
         }
-        let (source, start) = (self.source.clone(), pull.range.start);
+        let source = self.source.clone();
+        let start = pull.range.start;
         self.commit(Stage::CatchUp, None).await?;
         let forgotten: Option<bool> =
             source.ask("/v1/taken", &Taken { pull, points, ids, swap }, Duration::from_secs(10)).await?;

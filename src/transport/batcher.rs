@@ -88,12 +88,15 @@ impl<R: Runner> Batcher<R> {
     }
 
     fn take(self: &Arc<Self>) -> Option<(Vec<R::Item>, Vec<Reply>)> {
-        let (mut queue, now) = (self.queue.lock(), Instant::now());
+        let mut queue = self.queue.lock();
+        let now = Instant::now();
         queue.starting = false;
         let shares =
             if R::SPREADS && queue.waiting.len() >= 2 * SMALLEST_SHARE && queue.lanes < self.max_lanes { 2 } else { 1 };
         let room = queue.waiting.len().div_ceil(shares).min(BATCH_ITEMS);
-        let (mut items, mut replies, mut bytes) = (Vec::with_capacity(room), Vec::with_capacity(room), 0);
+        let mut items = Vec::with_capacity(room);
+        let mut replies = Vec::with_capacity(room);
+        let mut bytes = 0;
         while items.len() < room && bytes < BATCH_BYTES {
             let Some(Waiting { item, deadline, reply }) = queue.waiting.pop_front() else { break };
             queue.bytes -= R::bytes(&item);

@@ -165,7 +165,8 @@ impl Endpoints {
     }
 
     async fn attempt(&self, pool: &Pool<Full<Bytes>>, call: &Call) -> Result<Response<Bytes>, ApiError> {
-        let (url, id) = (&pool.origin.url, (!call.repeatable).then(CallId::random));
+        let url = &pool.origin.url;
+        let id = (!call.repeatable).then(CallId::random);
         let response = self.exchange(pool, call, id).await?;
         let echo = id.map(|id| id.check(&response));
         if response.status().is_success() && echo != Some(Echo::Wrong) {

@@ -47,7 +47,8 @@ impl<S: Source> Reloading<S> {
 
     /// Says whether the value is now the one in the files.
     pub fn refresh(&self) -> bool {
-        let (mut seen, contents) = (self.seen.lock(), contents(&self.source));
+        let mut seen = self.seen.lock();
+        let contents = contents(&self.source);
         if contents != seen.contents {
             let read = self.source.read().map(|value| self.value.store(Arc::new(value)));
             match &read {

@@ -174,7 +174,8 @@ impl Server {
         let activity =
             Arc::new(Activity { leaving: self.shutdown.leaving.is_cancelled().into(), ..Activity::default() });
         let service = service_fn(|request: Request<Incoming>| {
-            let (activity, has_body) = (Arc::clone(&activity), !request.body().is_end_stream());
+            let activity = Arc::clone(&activity);
+            let has_body = !request.body().is_end_stream();
             activity.handling.store(true, Relaxed);
             // One async block around both would hold the handler's future twice.
             handle(request).then(move |mut response| async move {
@@ -199,7 +200,8 @@ impl Server {
             .serve_connection(TokioIo::new(&mut stream), service);
 
         let mut tick = pin!(tokio::time::sleep(TICK));
-        let (mut progress, mut quiet_since) = (0, Instant::now());
+        let mut progress = 0;
+        let mut quiet_since = Instant::now();
         loop {
             tokio::select! {
                 biased;
@@ -248,7 +250,9 @@ where
         return Err(too_large());
     }
     let read = async {
-        let (mut first, mut joined, mut length) = (Bytes::new(), Vec::new(), 0);
+        let mut first = Bytes::new();
+        let mut joined = Vec::new();
+        let mut length = 0;
         while !body.is_end_stream() && length <= limit.max(MAX_DISCARDED_BYTES) {
             let Some(frame) = body.frame().await else { break };
             let frame = frame.map_err(|error| Code::BadRequest.because(format!("the body was cut short: {error}")))?;

@@ -15,7 +15,8 @@ impl Shutdown {
     #[cfg(feature = "cli")]
     pub fn on_signal(delay: std::time::Duration) -> std::io::Result<Self> {
         use tokio::signal::unix::{SignalKind, signal};
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         let shutdown = Self::default();
         let stages = shutdown.clone();
         tokio::spawn(async move {

@@ -175,7 +175,8 @@ async fn guarded(State(policy): State<Arc<Policy>>, request: Request, next: Next
     }
     metrics::API_REQUESTS.with_label_values(&[route, response.status().as_str()]).inc();
     if let Some((client, method, path, since)) = logged {
-        let (status, ms) = (response.status().as_u16(), since.elapsed().as_secs_f64() * 1e3);
+        let status = response.status().as_u16();
+        let ms = since.elapsed().as_secs_f64() * 1e3;
         tracing::info!(target: "access", client, %method, path, status, ms);
     }
     response
@@ -206,7 +207,8 @@ pub(crate) async fn answer(router: Router, client: IpAddr, mut request: Request<
 
 pub(crate) async fn serve(server: Server, listener: TcpListener, router: Router) {
     let hand_over = |accepted: Accepted| {
-        let (router, client) = (router.clone(), accepted.peer.ip());
+        let router = router.clone();
+        let client = accepted.peer.ip();
         tokio::spawn(server.clone().serve(accepted, move |request| answer(router.clone(), client, request)));
     };
     server.accept(listener, hand_over).await;

@@ -79,7 +79,8 @@ async fn until<T>(children: &mut Children, what: &str, mut attempt: impl AsyncFn
 
 /// Starts a private PostgreSQL, and gives its URL.
 fn start_postgres(dir: &Path, bin: Option<PathBuf>, children: &mut Children) -> Result<String> {
-    let (installation, home) = (Installation::find(bin)?, dir.join("postgres"));
+    let installation = Installation::find(bin)?;
+    let home = dir.join("postgres");
     let home = home.canonicalize().unwrap_or(home);
     if !installation.make_dir(&home)? {
         let elsewhere = tempfile::Builder::new().prefix("ringway-dev-").tempdir_in("/var/tmp")?.keep();
@@ -233,7 +234,8 @@ impl Arguments {
 
     async fn make_ring(&self, session: &Session, dir: &Path, shards: u16) -> Result<()> {
         fs::write(dir.join("grown.json"), self.topology(shards))?;
-        let (file, rings) = (dir.join("topology.json"), session.call::<RingList>(Call::get("/v1/rings")).await?.rings);
+        let file = dir.join("topology.json");
+        let rings = session.call::<RingList>(Call::get("/v1/rings")).await?.rings;
         if let Some(ring) = rings.iter().find(|ring| ring.name == session.control.ring) {
             let first_port = format!(":{}", self.shard_port(0));
             ensure!(
@@ -254,8 +256,9 @@ impl Arguments {
     }
 
     fn print_advice(&self, shards: u16, ring: &str) -> Result<()> {
-        let (dir, control, proxy) =
-            (self.dir.display(), format!("http://{HOST}:{}", self.port), format!("http://{HOST}:{}", self.port + 1));
+        let dir = self.dir.display();
+        let control = format!("http://{HOST}:{}", self.port);
+        let proxy = format!("http://{HOST}:{}", self.port + 1);
         let program = std::env::args().next().unwrap_or_default();
         let flags = [
             (self.port != 7000).then(|| format!(" --control {control}")),

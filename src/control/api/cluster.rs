@@ -86,7 +86,8 @@ pub struct EventQuery {
     responses((status = 200, description = "The events", body = EventList))
 )]
 pub async fn events(control: Shared, Query(query): Query<EventQuery>) -> Reply<EventList> {
-    let (limit, mut wakes) = (page_size(query.limit, 1000, 10_000)?, control.wake_loops.subscribe());
+    let limit = page_size(query.limit, 1000, 10_000)?;
+    let mut wakes = control.wake_loops.subscribe();
     let deadline = Instant::now() + Duration::from_secs(query.wait.unwrap_or(0).min(60).into());
     let after = match (query.after, query.tail) {
         (None, Some(tail)) => Some(store::events::before_last(&control.database.connect().await?, tail.into()).await?),

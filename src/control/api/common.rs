@@ -88,7 +88,8 @@ pub async fn document(
     after: Option<u32>,
     limit: Option<u32>,
 ) -> Result<Operation, ApiError> {
-    let (snapshot, limit) = (control.database.snapshot().await?, limit.unwrap_or(1000).min(100_000) as usize);
+    let snapshot = control.database.snapshot().await?;
+    let limit = limit.unwrap_or(1000).min(100_000) as usize;
     let mut shown = operations::get(&snapshot, id).await?.shown;
     shown.moves = moves::page(&snapshot, id, after, limit as i64 + 1).await?;
     let has_more = shown.moves.len() > limit;

@@ -32,7 +32,8 @@ pub struct Page {
     responses((status = 200, description = "One page", body = ReplacedPage))
 )]
 pub async fn list_replaced(control: Shared, Path(name): Path<String>, Query(page): Query<Page>) -> Reply<ReplacedPage> {
-    let ((head, ring), limit) = (control.ring(&name).await?, page_size(page.limit, 1000, 1000)? as usize);
+    let (head, ring) = control.ring(&name).await?;
+    let limit = page_size(page.limit, 1000, 1000)? as usize;
     head.check_control()?;
     replaced::page(&control, &ring, page.marker.as_deref(), limit, page.min_age.map(|age| age.0)).await.map(Json)
 }

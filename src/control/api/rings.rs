@@ -26,7 +26,8 @@ use crate::{
     get, path = "/v1/rings", tag = "control", responses((status = 200, description = "The rings", body = RingList))
 )]
 pub async fn list_rings(control: Shared) -> Reply<RingList> {
-    let (db, mut list) = (control.database.connect().await?, RingList { rings: vec![] });
+    let db = control.database.connect().await?;
+    let mut list = RingList { rings: vec![] };
     for head in rings::heads(&db).await? {
         list.rings.push(RingSummary::from(&*control.rings.get(&db, &head).await?));
     }
@@ -63,7 +64,8 @@ pub async fn show_ring(
     headers: HeaderMap,
 ) -> Result<Response, ApiError> {
     let ring = at_version(&control, &name, which.version).await?;
-    let (version, conditions) = (ring.version().to_string(), Conditions::of(&headers)?);
+    let version = ring.version().to_string();
+    let conditions = Conditions::of(&headers)?;
     let answer = if conditions.none_match_fails(&version) {
         StatusCode::NOT_MODIFIED.into_response()
     } else {
@@ -114,7 +116,8 @@ pub struct HistoryQuery {
     responses((status = 200, description = "The versions", body = History))
 )]
 pub async fn history(control: Shared, Path(name): Path<String>, Query(query): Query<HistoryQuery>) -> Reply<History> {
-    let ((head, _), limit) = (control.ring(&name).await?, page_size(query.limit, 100, 10_000)?);
+    let (head, _) = control.ring(&name).await?;
+    let limit = page_size(query.limit, 100, 10_000)?;
     Ok(Json(History {
         versions: rings::history(
             &control.database.connect().await?,
@@ -165,8 +168,8 @@ fn compare(old: &Ring, new: &Ring) -> Diff {
     responses((status = 200, description = "The differences", body = Diff))
 )]
 pub async fn diff(control: Shared, Path(name): Path<String>, Query(between): Query<Between>) -> Reply<Diff> {
-    let (old, new) =
-        (at_version(&control, &name, Some(between.from)).await?, at_version(&control, &name, between.to).await?);
+    let old = at_version(&control, &name, Some(between.from)).await?;
+    let new = at_version(&control, &name, between.to).await?;
     Ok(Json(block_in_place(|| compare(&old, &new))))
 }
 

@@ -57,8 +57,8 @@ async fn locate_proxies(control: &Control, doubt: &Doubt) -> Proxies {
 
 /// A manager uses this database if its event log has the event that began the doubt.
 async fn locate(control: &Control, doubt: &Doubt, listed: &Listed) -> Peer {
-    let (manager, get) =
-        (control.clients.at(std::slice::from_ref(&listed.url)), |path| Call::get(path).timeout(LOOK_TIMEOUT));
+    let manager = control.clients.at(std::slice::from_ref(&listed.url));
+    let get = |path| Call::get(path).timeout(LOOK_TIMEOUT);
     let ask = async {
         let here = if doubt.incarnations.contains(&listed.incarnation) {
             Whereabouts::Followed
@@ -93,7 +93,8 @@ async fn read_pulses(
     header: &Header,
     is_own: impl Fn(&str, &Inspection) -> bool,
 ) -> BTreeMap<String, Reading> {
-    let (reading, is_own) = (&Inspect::default(), &is_own);
+    let reading = &Inspect::default();
+    let is_own = &is_own;
     let reads = header.pnodes.iter().filter(|_| header.backend == Backend::Store).map(|pnode| async move {
         let answers = addresses::inspect_each(control, &pnode.name, &pnode.urls, reading, LOOK_TIMEOUT).await;
         let own = answers.into_iter().filter_map(|(_, found)| found.ok()).filter(|found| is_own(&pnode.name, found));
@@ -179,7 +180,8 @@ pub async fn settle_doubts(
 pub async fn check_no_other_control(control: &Control, header: &Header) -> Result<BTreeMap<String, Reading>, ApiError> {
     let doubt =
         doubts::all(&control.database.connect().await?).await?.into_iter().find(|doubt| doubt.ring == header.name);
-    let (since, mut watch) = (Instant::now(), Watch::default());
+    let since = Instant::now();
+    let mut watch = Watch::default();
     loop {
         let pulses = read_pulses(control, header, |_, _| true).await;
         let mut peers = match &doubt {

@@ -47,10 +47,8 @@ async fn ring_health(control: &Arc<Control>, name: String) -> Result<(RingHealth
     let mut trouble = Vec::from_iter(row.head.check_running().err().map(|error| error.message + &detail));
     trouble.extend(unwell.values().map(|fault| fault.message.clone()));
     for (proxy, answered) in &roll {
-        let (who, lags) = (
-            format!("proxy {}", proxy.id),
-            proxy.ring_version < ring.version() && Timestamp::now().duration_since(ring.updated_at()) > LAG,
-        );
+        let who = format!("proxy {}", proxy.id);
+        let lags = proxy.ring_version < ring.version() && Timestamp::now().duration_since(ring.updated_at()) > LAG;
         trouble.extend(match answered {
             Err(why) if !proxy.live => {
                 Some(format!("{who}: {why}; if it is gone for good, run `ringway proxies evict {}`", proxy.id))
@@ -115,7 +113,8 @@ pub async fn health(control: &Arc<Control>) -> Result<Health, ApiError> {
         present.try_collect::<Vec<_>>().await?.into_iter().collect();
 
     let db = control.database.connect().await?;
-    let (records, managers) = (operations::unfinished(&db, None).await?, sessions::managers(&db).await?);
+    let records = operations::unfinished(&db, None).await?;
+    let managers = sessions::managers(&db).await?;
     let mut trouble: Vec<_> =
         records.iter().filter_map(operation_trouble).chain(troubles.into_iter().flatten()).collect();
     trouble.extend(

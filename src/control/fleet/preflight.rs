@@ -84,7 +84,8 @@ async fn examine(
 ) -> Findings {
     let [known_urls, urls] =
         [old, Some(new)].map(|header| header.and_then(|it| it.pnode(name)).map_or(&[][..], |pnode| &pnode.urls));
-    let (mut findings, expected) = (Findings::default(), member.map(|member| &member.expected));
+    let mut findings = Findings::default();
+    let expected = member.map(|member| &member.expected);
     let request = &Inspect { expected: expected.cloned(), ..Inspect::default() };
     let look = |url| async move {
         match new.backend {

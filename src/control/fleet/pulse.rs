@@ -61,7 +61,8 @@ async fn look(control: &Control, pnode: &Pnode, member: &Member, advances: bool)
 
 async fn prepare(control: &Control, ring_id: &str) -> Result<(), ApiError> {
     let db = control.database.connect().await?;
-    let (known, now) = (members::of(&db, ring_id).await?, rings::now(&db).await?);
+    let known = members::of(&db, ring_id).await?;
+    let now = rings::now(&db).await?;
     let prepared = known.values().map(|member| (member, member.pulse.prepared(now, fastrand::u64(..)))).collect_vec();
     members::put_pulses(&db, ring_id, &prepared).await.map(drop)
 }
@@ -136,7 +137,8 @@ pub async fn advance(control: &Control, name: &str) -> Result<(), ApiError> {
 
 /// The primary does this. One of protocol 1 cannot, and then all the others do.
 pub async fn advance_group(control: &Arc<Control>) -> Result<(), ApiError> {
-    let (db, group) = (control.database.connect().await?, &control.settings.group);
+    let db = control.database.connect().await?;
+    let group = &control.settings.group;
     let primary = sessions::managers(&db).await?.into_iter().find(|manager| manager.primary && manager.group == *group);
     if !primary.is_some_and(|primary| primary.id == control.me.id || primary.protocol < 2) {
         return Ok(());

@@ -37,8 +37,10 @@ fn pnode_of(id: &str) -> &str {
 async fn read_keys(control: &Control, name: &str, entries: &[Replaced]) -> Result<Vec<Outcome>, ApiError> {
     let keys: Vec<_> =
         entries.iter().map(|entry| Key::new(&entry.account, &entry.bucket, &entry.name)).try_collect()?;
-    let (mut outcomes, mut asking) = (vec![Outcome::Missing; keys.len()], (0..keys.len()).collect_vec());
-    let (mut backoff, deadline) = (Backoff::default(), Instant::now() + OWNER_PATIENCE);
+    let mut outcomes = vec![Outcome::Missing; keys.len()];
+    let mut asking = (0..keys.len()).collect_vec();
+    let mut backoff = Backoff::default();
+    let deadline = Instant::now() + OWNER_PATIENCE;
     loop {
         let (_, ring) = control.ring(name).await?;
         let found = bulk::read(&control.clients, &ring, &asking.iter().map(|at| &keys[*at]).collect_vec()).await;

@@ -41,7 +41,8 @@ pub async fn halt_if_ahead(control: &Control, ring: &Ring, who: &str, seen: Ring
 /// issues a version for an operation or a request.
 pub async fn halt_if_restored(control: &Arc<Control>, name: &str) -> Result<(), ApiError> {
     let (_, ring) = control.ring(name).await?;
-    let (shards, ring) = (&Shards::of(control, Arc::clone(&ring)).await?, &*ring);
+    let shards = &Shards::of(control, Arc::clone(&ring)).await?;
+    let ring = &*ring;
     let look = |pnode| async move { shards.look_at(pnode, Duration::from_millis(500)).await.ok() };
     let looks =
         stream::iter(shards.names().into_iter().map(look).collect_vec()).buffered(4 * AT_ONCE).collect::<Vec<_>>();

@@ -72,7 +72,8 @@ impl Shards {
 
     /// Notes a serial without making anyone wait for it. If it is lost, the patrol notes it again.
     fn confirmed(&self, pnode: &str, serial: u64) {
-        let (database, expected) = (self.control.database.clone(), self.expected(pnode));
+        let database = self.control.database.clone();
+        let expected = self.expected(pnode);
         if serial > expected.serial {
             tokio::spawn(
                 async move { members::confirm(&database.connect().await?, &expected.database_id, serial).await },
@@ -143,7 +144,8 @@ impl Shards {
 
     /// This also makes a restored database stop serving.
     pub async fn look_at(&self, pnode: &str, timeout: Duration) -> Result<Inspection, Fault> {
-        let (shard, expected) = (self.client(pnode)?, self.expected(pnode));
+        let shard = self.client(pnode)?;
+        let expected = self.expected(pnode);
         let request = Inspect {
             expected: Some(expected.clone()),
             witness: self.takes_commands(pnode).then(|| (self.ring.id().to_owned(), self.ring.version())),

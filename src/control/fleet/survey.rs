@@ -92,7 +92,9 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
         };
         (head, ring, claimed)
     };
-    let (shards, ring, claimed) = (&Shards::of(control, Arc::clone(&ring)).await?, &*ring, &claimed);
+    let shards = &Shards::of(control, Arc::clone(&ring)).await?;
+    let ring = &*ring;
+    let claimed = &claimed;
     let runs = &tokio::task::block_in_place(|| ring.runs().collect::<Vec<_>>());
     let sound = head.check_running().is_ok();
     let examine = async |pnode: &str| {
@@ -122,7 +124,8 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
     };
     let checks =
         stream::iter(ring.pnodes().iter().map(&check).collect_vec()).buffered(AT_ONCE).collect::<Vec<_>>().await;
-    let (mut well, mut unwell) = (BTreeMap::new(), BTreeMap::new());
+    let mut well = BTreeMap::new();
+    let mut unwell = BTreeMap::new();
     for (pnode, checked) in ring.pnodes().iter().zip(checks) {
         match checked {
             Ok(found) => well.extend(found.map(|found| (pnode.name.clone(), found))),

@@ -23,8 +23,10 @@ use crate::{
 const ANNOUNCING_TIME: Duration = Duration::from_secs(2);
 
 pub async fn reach(job: &Job, version: RingVersion) -> Result<(), Fault> {
-    let (control, strict) = (&*job.control, job.backend == Backend::Http);
-    let (mut reached, mut awaited) = (HashSet::new(), HashSet::new());
+    let control = &*job.control;
+    let strict = job.backend == Backend::Http;
+    let mut reached = HashSet::new();
+    let mut awaited = HashSet::new();
     let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
     loop {
         // The version was committed before this is read, so a proxy that is not listed will start from it.
@@ -67,7 +69,8 @@ pub async fn reach(job: &Job, version: RingVersion) -> Result<(), Fault> {
         if awaited.is_empty() && !due.is_empty() {
             job.meter.say(format!("waiting for {} to show ring version {version}", name_some(&due)));
         }
-        let (mut answers, mut behind) = (stream::iter(due).map(check).buffer_unordered(AT_ONCE), vec![]);
+        let mut answers = stream::iter(due).map(check).buffer_unordered(AT_ONCE);
+        let mut behind = vec![];
         while let Some((proxy, verdict)) = answers.next().await {
             match verdict {
                 Ok(()) => _ = reached.insert(proxy.id),

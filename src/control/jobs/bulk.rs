@@ -61,7 +61,8 @@ pub async fn export(job: &Job, name: &str, ranges: &[PointRange]) -> Result<Stri
     job.meter.say(format!("exporting to {name}"));
     let mut checkpoint = job.checkpoint();
     while rest(ranges, checkpoint.cursor).is_some() {
-        let (mut lines, mut rows) = (vec![], 0);
+        let mut lines = vec![];
+        let mut rows = 0;
         while let Some(range) = rest(ranges, checkpoint.cursor).filter(|_| lines.len() < PART_BYTES) {
             let chunk =
                 bulk::scan(&job.control.clients, &*job.ring().await?, range, job.pace.chunk_rows().saturating_mul(4))

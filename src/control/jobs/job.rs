@@ -51,7 +51,8 @@ pub struct RingChange {
 
 impl Job {
     pub async fn new(control: &Arc<Control>, record: Record) -> Result<Self, ApiError> {
-        let (shown, (_, ring)) = (&record.shown, control.ring(&record.shown.ring).await?);
+        let shown = &record.shown;
+        let (_, ring) = control.ring(&record.shown.ring).await?;
         Ok(Self {
             control: Arc::clone(control),
             id: shown.id,
@@ -173,7 +174,8 @@ impl Job {
     }
 
     pub async fn claim_all(&self, wants: Wants) -> Result<(), Stop> {
-        let (mut wakes, mut queued) = (self.control.wake_loops.subscribe(), false);
+        let mut wakes = self.control.wake_loops.subscribe();
+        let mut queued = false;
         loop {
             // While it must wait, it only looks, and takes no lock.
             let mut waits_for = if queued {

@@ -81,7 +81,8 @@ pub async fn delete(job: &Job) -> Result<String, Stop> {
         }
         record_mode(job, ALL, Mode::Disabled, Stage::Begun, "deleting the ring").await?;
     }
-    let (shards, version) = (job.shards().await?, job.checkpoint().version);
+    let shards = job.shards().await?;
+    let version = job.checkpoint().version;
     if job.checkpoint().stage == Stage::Begun {
         // A pnode whose enrolment was cancelled joins now, so that all can leave alike.
         shards

@@ -39,8 +39,8 @@ impl Pace {
         }
         let until = {
             // The time that the work itself took counts, but idle time earns no burst.
-            let (mut paid_until, cost) =
-                (self.paid_until.lock(), Duration::from_secs_f64(f64::from(rows) / f64::from(self.rows_per_second)));
+            let mut paid_until = self.paid_until.lock();
+            let cost = Duration::from_secs_f64(f64::from(rows) / f64::from(self.rows_per_second));
             *paid_until = (*paid_until + cost).max(Instant::now());
             *paid_until
         };
@@ -107,13 +107,15 @@ impl Meter {
     }
 
     pub fn progress(&self) -> Progress {
-        let (reading, (since, first)) = (self.reading.lock(), &self.start);
+        let reading = self.reading.lock();
+        let (since, first) = &self.start;
         let mut now = reading.progress.clone();
         if now.moves_total > 0 {
             now.fraction =
                 ((now.moves_done as f64 + reading.legs.values().sum::<f64>()) / now.moves_total as f64).min(1.0);
         }
-        let (seconds, gained) = (since.elapsed().as_secs_f64().max(0.1), now.fraction - first.fraction);
+        let seconds = since.elapsed().as_secs_f64().max(0.1);
+        let gained = now.fraction - first.fraction;
         now.rows_per_second = (now.rows_copied.saturating_sub(first.rows_copied) as f64 / seconds) as u64;
         now.eta_seconds = (gained > 0.0).then(|| (seconds * (1.0 - now.fraction) / gained).ceil() as u64);
         now

@@ -28,13 +28,15 @@ pub async fn split(job: &Job, vnode: VnodeId, at: Point, halve: bool) -> Result<
             ring.vnode(vnode).filter(|_| halve).and_then(|vnode| reshape::middle(vnode.range)).unwrap_or(at)
         };
         let ring = job.claim_for(|ring| vec![ring.vnode_at(cut(ring)).range]).await?;
-        let (at, whole) = (cut(&ring), ring.vnode_at(cut(&ring)));
+        let at = cut(&ring);
+        let whole = ring.vnode_at(cut(&ring));
         if whole.range.start == at {
             return Ok(format!("vnode {} already starts at {at}", whole.entry.id));
         }
         check_transition(&ring, &[whole.range], Condition::Splitting)?;
         let change = job.begin_on_ring().await?;
-        let (edit, checkpoint) = (reshape::split(&change.ring, &[at], change.row.next_vnode), closing(&change.ring));
+        let edit = reshape::split(&change.ring, &[at], change.row.next_vnode);
+        let checkpoint = closing(&change.ring);
         let summary = format!("split vnode {} at {at}, making vnode {}", whole.entry.id, change.row.next_vnode);
         job.meter.say(&summary);
         job.commit_version(change, edit, &summary, checkpoint).await?;
@@ -52,7 +54,8 @@ pub async fn merge(job: &Job, range: PointRange) -> Result<String, Stop> {
         moves::run(job, |ring| reshape::gather(ring, range)).await?;
 
         let change = job.begin_on_ring().await?;
-        let (edit, checkpoint) = (reshape::merge(&change.ring, &[range]), closing(&change.ring));
+        let edit = reshape::merge(&change.ring, &[range]);
+        let checkpoint = closing(&change.ring);
         let summary = format!(
             "merged {} vnodes into vnode {}",
             edit.removed.len() + 1,

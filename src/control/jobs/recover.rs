@@ -25,10 +25,12 @@ use crate::{
 };
 
 pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result<String, Stop> {
-    let (shards, topology) = (job.shards().await?, job.ring_row().await?.topology);
+    let shards = job.shards().await?;
+    let topology = job.ring_row().await?.topology;
     if job.backend == Backend::Store {
         if job.checkpoint().stage == Stage::Fresh {
-            let (ring, keep_replaced) = (|| job.ring_name.clone(), topology.keep_replaced);
+            let ring = || job.ring_name.clone();
+            let keep_replaced = topology.keep_replaced;
             let enrol = |pnode: &str| {
                 if accepted.iter().any(|name| name == pnode) {
                     Change::Accept { ring: ring(), keep_replaced }
@@ -54,7 +56,9 @@ pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result
 }
 
 async fn close(shards: &Shards, ring: &Ring, version: RingVersion, after_seconds: u64) -> Result<(), Fault> {
-    let (holdings, mut orders, mut purging) = (ring.holdings(), BTreeMap::new(), None);
+    let holdings = ring.holdings();
+    let mut orders = BTreeMap::new();
+    let mut purging = None;
     let mut fences = vec![];
     for pnode in ring.pnodes() {
         fences.push(shards.look_at(&pnode.name, INSPECT_TIMEOUT).await?.fence);

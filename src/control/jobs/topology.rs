@@ -56,7 +56,8 @@ async fn release(job: &Job, checkpoint: Checkpoint) -> Result<(), Stop> {
 
 pub async fn enrol(job: &Job, version: RingVersion) -> Result<(), Stop> {
     job.meter.say("enrolling the pnodes");
-    let (shards, keep_replaced) = (job.shards().await?, job.ring_row().await?.topology.keep_replaced);
+    let shards = job.shards().await?;
+    let keep_replaced = job.ring_row().await?.topology.keep_replaced;
     shards.direct_all(version, shards.to_each(|_| Change::Join { ring: job.ring_name.clone(), keep_replaced })).await?;
     if version == RingVersion::FIRST && job.backend == Backend::Store {
         shards.fence(version, to_owners(&*job.ring().await?, &[PointRange::ALL], Command::Own)).await?;
@@ -124,7 +125,8 @@ async fn check_secured(job: &Job, leaving: &[String]) -> Result<(), Fault> {
     let kept = found.iter().flat_map(|(pnode, found)| {
         found.fence.ranges(|status| status.state == RangeState::Kept).into_iter().map(move |range| (pnode, range))
     });
-    let (kept, ring) = (kept.collect_vec(), job.ring().await?);
+    let kept = kept.collect_vec();
+    let ring = job.ring().await?;
     let owners = kept
         .iter()
         .flat_map(|(_, range)| ring.vnodes_in(*range))
@@ -142,7 +144,8 @@ async fn check_secured(job: &Job, leaving: &[String]) -> Result<(), Fault> {
 }
 
 async fn retire(job: &Job) -> Result<(), Stop> {
-    let (ring, topology) = (job.ring().await?, job.ring_row().await?.topology);
+    let ring = job.ring().await?;
+    let topology = job.ring_row().await?.topology;
     if let Some(entry) = ring.entries().find(|entry| ring.owner(entry).weight == 0.0) {
         let stuck = format!(
             "pnode {} cannot be drained: vnode {} is {}, and cannot become moving",

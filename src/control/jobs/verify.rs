@@ -35,7 +35,8 @@ pub async fn run(job: &Job) -> Result<String, Stop> {
         }
     }
     let unwell = faults.iter().filter_map(|fault| fault.pnode.clone()).collect_vec();
-    let (shards, mut rows) = (job.shards().await?, 0);
+    let shards = job.shards().await?;
+    let mut rows = 0;
     for (at, pnode) in
         shards.names().into_iter().enumerate().filter(|(_, pnode)| !unwell.iter().any(|name| name == pnode))
     {

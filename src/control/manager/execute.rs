@@ -27,7 +27,10 @@ const REPORT_EVERY: Duration = Duration::from_millis(250);
 
 pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
     let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
-    let (mut backoff, mut failures, mut moves_done, mut first) = (new_backoff(), FailureLog::default(), 0, true);
+    let mut backoff = new_backoff();
+    let mut failures = FailureLog::default();
+    let mut moves_done = 0;
+    let mut first = true;
     loop {
         let outcome = match take_up(&control, id, epoch).await {
             Ok(None) => return,
@@ -135,9 +138,11 @@ async fn report(job: Arc<Job>) {
 }
 
 async fn stop(job: &Job, state: OperationState, detail: &str, held: Option<Held>) -> Result<(), Stop> {
-    let (transaction, record, detail) =
-        (job.begin_on_ring().await?.transaction, job.record(), &detail.replace('\0', ""));
-    let (done, progress) = (state == OperationState::Done, job.meter.progress());
+    let transaction = job.begin_on_ring().await?.transaction;
+    let record = job.record();
+    let detail = &detail.replace('\0', "");
+    let done = state == OperationState::Done;
+    let progress = job.meter.progress();
     let progress = Progress {
         rows_per_second: 0,
         eta_seconds: done.then_some(0),

@@ -20,7 +20,8 @@ use crate::{
 
 /// Gives `true` once enough managers have been seen to start assigning.
 async fn assign(control: &Control, waited_enough: bool) -> Result<bool, ApiError> {
-    let (db, group) = (control.database.connect().await?, &control.settings.group);
+    let db = control.database.connect().await?;
+    let group = &control.settings.group;
     let managers = sessions::managers(&db).await?;
     let colleagues: Vec<_> =
         managers.iter().filter(|manager| manager.group == *group).map(|manager| manager.id.as_str()).collect();

@@ -44,8 +44,8 @@ pub async fn run(control: Arc<Control>, task: Task) -> Infallible {
 
 /// Surveys the `store` rings of this group, and adds an event for each change in a pnode's health.
 async fn patrol(control: &Arc<Control>, known: &mut KnownFaults) -> Result<(), ApiError> {
-    let (names, mut now) =
-        (rings::names_in_group(&control.database.connect().await?, &control.settings.group).await?, KnownFaults::new());
+    let names = rings::names_in_group(&control.database.connect().await?, &control.settings.group).await?;
+    let mut now = KnownFaults::new();
     for ring in names {
         for (pnode, fault) in survey(control, &ring, true).await?.unwell {
             if known.get(&(ring.clone(), pnode.clone())) != Some(&fault.hold) {

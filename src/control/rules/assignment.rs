@@ -15,7 +15,8 @@ pub fn spread<'a>(operations: &[(OperationId, Option<String>)], managers: &[&'a 
         .iter()
         .copied()
         .sorted_by_key(|manager| (std::cmp::Reverse(held.get(manager).copied().unwrap_or(0)), *manager));
-    let (share, spare) = (operations.len() / managers.len(), operations.len() % managers.len());
+    let share = operations.len() / managers.len();
+    let spare = operations.len() % managers.len();
     let mut room = ranked.enumerate().map(|(rank, manager)| (manager, share + usize::from(rank < spare))).collect_vec();
 
     let mut keep = |owner: &Option<String>| {
@@ -35,22 +36,23 @@ mod tests {
     use super::*;
 
     proptest! {
-        #[test]
-        fn the_spread_is_even_and_changes_the_fewest_owners(
-            owners in prop::collection::vec(prop::option::of("[a-e]"), 0..40), live in 1..5usize
-        ) {
-            let managers = &["a", "b", "c", "d"][..live];
-            let mut operations = (0..).map(OperationId).zip(owners).collect_vec();
-            let counts = |operations: &[(_, Option<String>)]| managers.iter().map(|id| operations.iter().filter(|(_, owner)| owner.as_deref() == Some(id)).count()).sorted().collect_vec();
-            let (before, changes) = (counts(&operations), spread(&operations, managers));
-            for (id, owner) in &changes {
-                operations[id.0 as usize].1 = Some(owner.to_string());
+            #[test]
+            fn the_spread_is_even_and_changes_the_fewest_owners(
+                owners in prop::collection::vec(prop::option::of("[a-e]"), 0..40), live in 1..5usize
+            ) {
+                let managers = &["a", "b", "c", "d"][..live];
+                let mut operations = (0..).map(OperationId).zip(owners).collect_vec();
+                let counts = |operations: &[(_, Option<String>)]| managers.iter().map(|id| operations.iter().filter(|(_, owner)| owner.as_deref() == Some(id)).count()).sorted().collect_vec();
+    let before = counts(&operations);
+    let changes = spread(&operations, managers);
+                for (id, owner) in &changes {
+                    operations[id.0 as usize].1 = Some(owner.to_string());
+                }
+                let after = counts(&operations);
+                prop_assert_eq!(after.iter().sum::<usize>(), operations.len());
+                prop_assert!(after[live - 1] - after[0] <= 1);
+                prop_assert_eq!(changes.len(), after.iter().zip(&before).map(|(after, before)| after.saturating_sub(*before)).sum::<usize>());
+                prop_assert_eq!(spread(&operations, managers), []);
             }
-            let after = counts(&operations);
-            prop_assert_eq!(after.iter().sum::<usize>(), operations.len());
-            prop_assert!(after[live - 1] - after[0] <= 1);
-            prop_assert_eq!(changes.len(), after.iter().zip(&before).map(|(after, before)| after.saturating_sub(*before)).sum::<usize>());
-            prop_assert_eq!(spread(&operations, managers), []);
         }
-    }
 }

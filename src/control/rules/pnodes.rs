@@ -19,7 +19,8 @@ pub fn compare(
     fence: &Fence,
     claimed: &[PointRange],
 ) -> (Option<String>, Vec<RangeCommand>) {
-    let (mut disagreement, mut leftovers) = (None, vec![]);
+    let mut disagreement = None;
+    let mut leftovers = vec![];
     for interval in fence.intervals().iter().filter(|interval| interval.status.version <= ring.version()) {
         let status = interval.status;
         for range in without(interval.range, claimed) {
@@ -27,7 +28,8 @@ pub fn compare(
                 .iter()
                 .take_while(|run| run.range.start <= range.end)
             {
-                let (range, owner) = (run.range.intersect(range).unwrap_or(range), ring.owner(&run.entry).name());
+                let range = run.range.intersect(range).unwrap_or(range);
+                let owner = ring.owner(&run.entry).name();
                 match status.state {
                     RangeState::Owned if owner == pnode && status.mode == run.entry.mode => {}
                     RangeState::Absent | RangeState::Kept | RangeState::Purging if owner != pnode => {}

@@ -55,8 +55,8 @@ impl World {
         self.second += 1;
         let now = Timestamp::UNIX_EPOCH + Duration::from_secs(1_000_000 + self.second);
         self.record = self.record.prepared(now, self.random.u64(..));
-        let (expected, mishap) =
-            (self.record.expected(MAX_REWIND), if stormy { self.random.u8(..12) } else { u8::MAX });
+        let expected = self.record.expected(MAX_REWIND);
+        let mishap = if stormy { self.random.u8(..12) } else { u8::MAX };
         if mishap < 3 {
             self.strays.push((expected.clone(), self.record.next));
         }
@@ -106,7 +106,8 @@ fn every_rewind_is_named_or_quarantined_by_its_length_and_the_old_database_never
         let mut world = World::new(seed);
         world.storm();
         world.calm(2);
-        let (standby, lost) = (world.shard.clone(), world.random.u64(1..40));
+        let standby = world.shard.clone();
+        let lost = world.random.u64(1..40);
         // An outage in the lost span does not make it longer.
         world.second += world.random.u64(..2) * 3600;
         world.calm(lost);
@@ -133,7 +134,8 @@ fn a_copy_of_control_stops_beside_a_live_original_and_takes_over_from_a_dead_one
         world.storm();
         let copy = world.record.clone();
         world.storm();
-        let (is_alive, mut watch) = (world.random.bool(), Watch::default());
+        let is_alive = world.random.bool();
+        let mut watch = Watch::default();
         let verdict = (0..60).find_map(|second| {
             match world.strays.pop() {
                 _ if is_alive => world.round(false),
@@ -145,7 +147,8 @@ fn a_copy_of_control_stops_beside_a_live_original_and_takes_over_from_a_dead_one
                 "a".to_owned(),
                 if answers { Reading::Pulse(world.shard.shown.latest) } else { Reading::Silent },
             )]);
-            let (at, is_behind) = (Duration::from_secs(second), copy.is_foreign(&world.shard.shown.latest));
+            let at = Duration::from_secs(second);
+            let is_behind = copy.is_foreign(&world.shard.shown.latest);
             let verdict = watch.verdict(&Look {
                 at,
                 difference: Difference::Other,

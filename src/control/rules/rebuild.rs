@@ -38,8 +38,8 @@ pub fn rebuild(
         .into_iter()
         .dedup_by(|a, b| (a.1, a.2) == (b.1, b.2))
         .collect_vec();
-    let (mut fresh, starts) =
-        (first_free.., layout.iter().map(|entry| entry.start).merge(runs.iter().map(|run| run.0)).dedup());
+    let mut fresh = first_free..;
+    let starts = layout.iter().map(|entry| entry.start).merge(runs.iter().map(|run| run.0)).dedup();
     let entry = |start: Point| {
         let (_, slot, mode) = runs[runs.partition_point(|run| run.0 <= start) - 1];
         let id = layout

@@ -212,7 +212,8 @@ mod tests {
             .collect();
         let mut watch = Watch::default();
         (0..60).find_map(|second| {
-            let (at, pulses) = (Duration::from_secs(second), BTreeMap::from([("a".into(), reading(second))]));
+            let at = Duration::from_secs(second);
+            let pulses = BTreeMap::from([("a".into(), reading(second))]);
             match watch.verdict(&Look {
                 at,
                 difference,

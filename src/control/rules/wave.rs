@@ -109,7 +109,8 @@ impl Wave {
 impl std::fmt::Display for Wave {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let pairs = self.legs.iter().map(|leg| format!("{} to {}", leg.from, leg.to)).unique().collect_vec();
-        let (plural, more) = (if self.size() == 1 { "" } else { "s" }, if pairs.len() > 3 { ", and more" } else { "" });
+        let plural = if self.size() == 1 { "" } else { "s" };
+        let more = if pairs.len() > 3 { ", and more" } else { "" };
         write!(f, "{} vnode{plural} from {}{more}", self.size(), pairs.iter().take(3).join(", "))
     }
 }

@@ -108,11 +108,9 @@ impl World {
                 Record { kind, range, wave: None, stop_request: None, paused: false, owner: None, epoch: 0, turn: 0 },
             );
         }
-        let (order, gives_order, resumes) = (
-            [StopRequest::Cancel, StopRequest::Pause][self.random.usize(..2)],
-            self.mishap(8),
-            !self.stormy || self.mishap(2),
-        );
+        let order = [StopRequest::Cancel, StopRequest::Pause][self.random.usize(..2)];
+        let gives_order = self.mishap(8);
+        let resumes = !self.stormy || self.mishap(2);
         if let Some(record) =
             self.pick(self.managers.operations.len()).and_then(|at| self.managers.operations.values_mut().nth(at))
             && record.stop_request != Some(StopRequest::Cancel)
@@ -148,7 +146,8 @@ impl World {
     }
 
     pub fn answer(&mut self, call: u64, answer: Result<Answer, ApiError>) {
-        let (lost, next_call) = (self.mishap(60), self.managers.number().into());
+        let lost = self.mishap(60);
+        let next_call = self.managers.number().into();
         let mut waiting = self.managers.drivers.iter_mut().filter(|_| !lost);
         let Some((at, driver)) =
             waiting.find_map(|driver| Some((driver.calls.iter().position(|message| message.call == call)?, driver)))
@@ -246,8 +245,10 @@ impl World {
 
     /// Claims, then starts a wave or ends the operation.
     fn begin(&mut self, driver: &mut Driver) -> bool {
-        let (id, range) = (driver.id, widened(self.ring(), &[driver.record.range])[0]);
-        let (wants, claims) = (Wants::from([(String::new(), vec![range])]), &mut self.managers.claims);
+        let id = driver.id;
+        let range = widened(self.ring(), &[driver.record.range])[0];
+        let wants = Wants::from([(String::new(), vec![range])]);
+        let claims = &mut self.managers.claims;
         if driver.record.stop_request.is_none() {
             let claim = Claim { operation: id, granted: blocker(claims, id, &wants).is_none(), wants };
             match claims.iter_mut().find(|known| known.operation == id) {
@@ -257,7 +258,8 @@ impl World {
             if !claim.granted {
                 return true;
             }
-            let (fresh, ring) = (VnodeId(self.managers.number()), self.ring());
+            let fresh = VnodeId(self.managers.number());
+            let ring = self.ring();
             let (moves, edit) = match driver.record.kind {
                 Kind::Move(to) => (
                     ring.vnodes_in(range)

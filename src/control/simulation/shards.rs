@@ -106,8 +106,10 @@ impl World {
     }
 
     fn begin_step(&mut self, message: &Message, copying: Copying, goal: Goal) -> Result<Option<Answer>, ApiError> {
-        let (Copying { range, copy, .. }, stalled) = (copying, self.mishap(12));
-        let (source, target) = (&self.shards[copying.source], &self.shards[message.shard]);
+        let Copying { range, copy, .. } = copying;
+        let stalled = self.mishap(12);
+        let source = &self.shards[copying.source];
+        let target = &self.shards[message.shard];
         let confirms = goal == Goal::Confirm;
         target.fence.admit_copy(
             range,

@@ -82,11 +82,15 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64, scale: Scale) -> Self {
-        let (mut random, ring) = (Rng::with_seed(seed), fixtures::ring(scale.vnodes, &vec![1.0; scale.pnodes]));
+        let mut random = Rng::with_seed(seed);
+        let ring = fixtures::ring(scale.vnodes, &vec![1.0; scale.pnodes]);
         let mut keys: Vec<_> = (0..scale.keys).map(|_| Point(random.u64(..))).collect();
         keys.sort();
         let shards = ring.pnodes().iter().map(|pnode| Shard::owning(&ring, pnode.slot)).collect();
-        let (network, strays, requests, proxies) = (vec![], vec![], vec![], vec![0; scale.proxies]);
+        let network = vec![];
+        let strays = vec![];
+        let requests = vec![];
+        let proxies = vec![0; scale.proxies];
         Self {
             random,
             scale,
@@ -133,7 +137,8 @@ impl World {
     }
 
     fn step(&mut self) -> Result<(), Violation> {
-        let (choice, version) = (self.random.u8(..100), self.ring().version());
+        let choice = self.random.u8(..100);
+        let version = self.ring().version();
         match choice {
             0..30 => self.drive()?,
             30..55 => self.deliver()?,
@@ -167,7 +172,8 @@ impl World {
 
     fn poll(&mut self) {
         for _ in 0..self.proxies.len().div_ceil(3) {
-            let (proxy, latest) = (self.random.usize(..self.proxies.len()), self.rings.len() - 1);
+            let proxy = self.random.usize(..self.proxies.len());
+            let latest = self.rings.len() - 1;
             // The first proxy hardly ever hears, and any may get a delta that is already old.
             if !self.stormy || proxy > 0 || self.mishap(20) {
                 self.proxies[proxy] =
@@ -178,11 +184,9 @@ impl World {
 
     fn serve_a_client(&mut self) -> Result<(), Violation> {
         if self.stormy && self.requests.len() < 6 * self.scale.operations && self.mishap(3) {
-            let (proxy, key, value) = (
-                self.random.usize(..self.proxies.len()),
-                self.keys[self.random.usize(..self.keys.len())],
-                self.random.u64(..),
-            );
+            let proxy = self.random.usize(..self.proxies.len());
+            let key = self.keys[self.random.usize(..self.keys.len())];
+            let value = self.random.u64(..);
             self.requests.push(ClientRequest {
                 proxy,
                 key,
@@ -218,7 +222,8 @@ impl World {
     }
 
     fn apply(&mut self, shard: usize, request: &ClientRequest) -> Result<Result<(), Refusal>, Violation> {
-        let (key, expected) = (request.key, self.truth.get(&request.key).copied());
+        let key = request.key;
+        let expected = self.truth.get(&request.key).copied();
         let found = match self.shards[shard].serve(key, request.write) {
             Ok(found) => found,
             Err(refusal) => return Ok(Err(refusal)),

@@ -62,10 +62,8 @@ impl Archive {
     }
 
     pub fn rows(&self, manifest: &Manifest, part: &Part) -> Result<Vec<Write>, String> {
-        let (file, bytes) = (
-            &part.file,
-            read(&self.0.join(&part.file)).map_err(|error| format!("cannot read {}: {error}", part.file))?,
-        );
+        let file = &part.file;
+        let bytes = read(&self.0.join(&part.file)).map_err(|error| format!("cannot read {}: {error}", part.file))?;
         if bytes.len() as u64 != part.bytes || hex::encode(Sha256::digest(&bytes)) != part.sha256 {
             return Err(format!(
                 "{file} is damaged or cut short: its {} bytes do not have the checksum in {MANIFEST}",

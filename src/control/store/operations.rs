@@ -132,7 +132,8 @@ pub async fn insert(transaction: &Connection, new: New<'_>) -> Stored<OperationI
             (ring_id, ring, grp, kind, work, tuning, progress, requested_by, reason, warnings, detail)
         SELECT id, name, grp, $2, $3, $4, $5, $6, $7, $8, 'waiting for a manager to take it'
         FROM rings WHERE id = $1 RETURNING id";
-    let (New { ring_id, work, tuning, author, warnings, moves_total }, none) = (new, Progress::default());
+    let New { ring_id, work, tuning, author, warnings, moves_total } = new;
+    let none = Progress::default();
     let progress = Progress { moves_total, ..none };
     let row = transaction
         .one(

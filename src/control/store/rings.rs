@@ -209,9 +209,11 @@ async fn add_version(
     is_whole: bool,
     note: Note<'_>,
 ) -> Stored<()> {
-    let (Note { summary, operation, author }, version) = (note, ring.version().to_bigint());
+    let Note { summary, operation, author } = note;
+    let version = ring.version().to_bigint();
     let sql = "INSERT INTO ring_versions VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
-    let (digest, number) = (ring.digest().cast_signed(), operation.map(|id| id.0));
+    let digest = ring.digest().cast_signed();
+    let number = operation.map(|id| id.0);
     transaction
         .execute(
             sql,
@@ -252,7 +254,8 @@ pub async fn put(
         VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
         ON CONFLICT (name) DO UPDATE SET version = $3, digest = $4, next_vnode = greatest(rings.next_vnode, $5),
             topology = $6, grp = $7, settled = false, halted = NULL";
-    let (version, digest) = (ring.version().to_bigint(), ring.digest().cast_signed());
+    let version = ring.version().to_bigint();
+    let digest = ring.digest().cast_signed();
     transaction
         .execute(
             sql,

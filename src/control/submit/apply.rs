@@ -46,7 +46,8 @@ pub async fn apply(
     restored::await_verdict(control, name).await?;
     check_fields(control, &given).await?;
     for _ in 0..4 {
-        let (present, mut topology) = (CurrentRing::read(control, name).await?, given.clone());
+        let present = CurrentRing::read(control, name).await?;
+        let mut topology = given.clone();
         inherit(&mut topology, present.as_ref())?;
         let Some(checked) = present else {
             check_precondition(precondition.as_ref(), None, &topology)?;
@@ -55,7 +56,8 @@ pub async fn apply(
                 created => return created.map(Some),
             }
         };
-        let (change, running) = (checked.change_to(&topology), checked.running.as_ref().map(|record| record.shown.id));
+        let change = checked.change_to(&topology);
+        let running = checked.running.as_ref().map(|record| record.shown.id);
         if change == Ok(Change::None) && running.is_some() {
             return Ok(running);
         }
@@ -78,10 +80,8 @@ pub async fn apply(
             continue;
         }
         check_precondition(precondition.as_ref(), Some(&now), &topology)?;
-        let (summary, edit) = (
-            plan::describe(&now.intent, &topology).join("; "),
-            Edit { header: Some(now.header_for(&topology)), ..Edit::default() },
-        );
+        let summary = plan::describe(&now.intent, &topology).join("; ");
+        let edit = Edit { header: Some(now.header_for(&topology)), ..Edit::default() };
         let summary = if summary.is_empty() { "the same topology again" } else { &summary };
         let resize = topology.vnodes.filter(|count| *count as usize != now.ring.vnode_count());
         let planned = match change {

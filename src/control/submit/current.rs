@@ -134,7 +134,9 @@ pub enum Change {
 }
 
 fn busy(other: &Record) -> ApiError {
-    let (id, kind, state) = (other.shown.id, &other.shown.kind, other.shown.state);
+    let id = other.shown.id;
+    let kind = &other.shown.kind;
+    let state = other.shown.state;
     Code::OperationRunning.because(format!(
         "operation {id} ({kind}) is {state} on this ring; wait for it, or run `ringway operation cancel {id}`"
     ))

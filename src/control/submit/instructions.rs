@@ -26,8 +26,9 @@ type Decision = (OperationState, Option<StopRequest>, Tuning, &'static str);
 /// `None` if the record is as asked already.
 fn decide(record: &Record, instruction: Instruction) -> Result<Option<Decision>, ApiError> {
     use OperationState::*;
-    let (state, tuning, cancelled) =
-        (record.shown.state, record.shown.tuning, record.stop_request == Some(StopRequest::Cancel));
+    let state = record.shown.state;
+    let tuning = record.shown.tuning;
+    let cancelled = record.stop_request == Some(StopRequest::Cancel);
     let blocks_writes = record.checkpoint.wave.as_ref().is_some_and(|wave| !matches!(wave.phase, Phase::Copying));
     Ok(Some(match (instruction, state) {
         (Instruction::Cancel, Cancelled | Cancelling | Done) | (Instruction::Pause | Instruction::Resume, Done) => {

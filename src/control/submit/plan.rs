@@ -118,10 +118,8 @@ pub async fn plan(
     let tag = plan_tag(present.as_ref(), &topology);
     let Some(present) = present else {
         let new = NewRing::even(name, topology)?;
-        let (findings, changes) = (
-            preflight_if(may_probe, new.preflight(control)).await?,
-            vec![format!("create ring {name} with {} vnodes", new.entries.len())],
-        );
+        let findings = preflight_if(may_probe, new.preflight(control)).await?;
+        let changes = vec![format!("create ring {name} with {} vnodes", new.entries.len())];
         return Ok(Plan {
             tag,
             pnodes: tally(None, &new.ring(RingVersion::FIRST)?),
@@ -139,7 +137,8 @@ pub async fn plan(
         preflight_if(may_probe, present.preflight(control, &header, &change)),
         sizes::sample(control, &present.ring)
     );
-    let (findings, (end, moves)) = (findings?, block_in_place(|| project(&present, &topology))?);
+    let findings = findings?;
+    let (end, moves) = block_in_place(|| project(&present, &topology))?;
     let running = present.running.as_ref().map(|record| record.shown.id).filter(|_| refusal.is_none());
     let describe_move = |step: &Move| PlannedMove {
         vnode: step.vnode.entry.id,

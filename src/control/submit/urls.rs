@@ -28,7 +28,8 @@ pub fn no_pnode(ring: &str, pnode: &str) -> ApiError {
 
 /// The ring's header and stored topology, with new URLs for one pnode.
 pub fn readdressed(row: &RingRow, ring: &Ring, pnode: &str, urls: &[String]) -> Result<(Header, Topology), ApiError> {
-    let (mut header, mut topology) = ((**ring.header()).clone(), row.topology.clone());
+    let mut header = (**ring.header()).clone();
+    let mut topology = row.topology.clone();
     let weight = header.pnode(pnode).ok_or_else(|| no_pnode(ring.name(), pnode))?.weight;
     header.put_pnode(pnode, urls.to_vec(), weight);
     topology.pnodes.iter_mut().filter(|spec| spec.name == pnode).for_each(|spec| spec.url = urls.to_vec().into());

@@ -47,7 +47,8 @@ pub struct Exchange {
 impl Exchange {
     /// Sends what it can of the request, and says whether that was anything.
     fn push(&mut self, context: &mut Context<'_>) -> Result<bool, Trouble> {
-        let (Link { stream, output, .. }, mut progressed) = (&mut *self.link, false);
+        let Link { stream, output, .. } = &mut *self.link;
+        let mut progressed = false;
         while !self.sent {
             while let Some(upload) = self.upload.as_mut().filter(|_| output.len() < STREAM_BUFFER_BYTES) {
                 let Poll::Ready(frame) = Pin::new(upload).poll_frame(context) else { break };

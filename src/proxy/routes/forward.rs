@@ -44,11 +44,12 @@ fn point(ring: &Ring, head: &Parts) -> Result<Point, ApiError> {
 }
 
 pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Result<Response<Body>, ApiError> {
-    let (worker, proxy) = (&context.client.worker, &context.client.worker.proxy);
+    let worker = &context.client.worker;
+    let proxy = &context.client.worker.proxy;
     let (head, body) = request.into_parts();
     let mut view = worker.view()?;
-    let (point, writes) =
-        (point(&view.ring, &head)?, !matches!(head.method, Method::GET | Method::HEAD | Method::OPTIONS));
+    let point = point(&view.ring, &head)?;
+    let writes = !matches!(head.method, Method::GET | Method::HEAD | Method::OPTIONS);
     proxy.traffic[worker.number].note(point, context.started);
 
     let credentials = &proxy.server.credentials;
@@ -63,7 +64,8 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
     // A waiting request's body stays in its socket.
     let mut hold = HeldRequest::new(proxy, context.started, writes, 0);
     loop {
-        let (found, routed) = (view.ring.locate_point(point), view.ring.version());
+        let found = view.ring.locate_point(point);
+        let routed = view.ring.version();
         let upstream = &context.placed.insert(view.place(&found)).upstream;
         let (refusal, by_ring) = match retry::gate(&found.entry, routed, writes) {
             Err(refusal) => (refusal, true),
@@ -100,7 +102,8 @@ pub async fn send(
     outgoing: &mut Outgoing<'_>,
 ) -> Result<Response<Body>, Failure> {
     let servers = &upstream.servers;
-    let (mut link, mut may_repeat) = (servers.take_idle(outgoing.now), !outgoing.writes && outgoing.body.is_none());
+    let mut link = servers.take_idle(outgoing.now);
+    let mut may_repeat = !outgoing.writes && outgoing.body.is_none();
     let (mut exchange, Answer { status, mut framing, keep_alive }) = loop {
         let mut link = match link.take() {
             Some(link) => link,

@@ -74,9 +74,11 @@ async fn round(view: &View, query: &Query, trace: &str, frugal: bool) -> Result<
 }
 
 pub async fn page(context: &Context<'_>, headers: &HeaderMap, query: &Query) -> Result<Part, ApiError> {
-    let (worker, trace) = (&context.client.worker, request::trace(headers));
+    let worker = &context.client.worker;
+    let trace = request::trace(headers);
     let mut hold = HeldRequest::new(&worker.proxy, context.started, false, 0);
-    let (mut items, limit) = (Vec::<Item>::new(), query.limit as usize);
+    let mut items = Vec::<Item>::new();
+    let limit = query.limit as usize;
     loop {
         // One name past the page shows whether it is the last.
         let rest = Query {

@@ -67,7 +67,8 @@ async fn exchange(
     written: Option<usize>,
     submit: impl Fn(&Upstream, Instant) -> Ticket,
 ) -> Result<Outcome, ApiError> {
-    let (worker, point) = (&context.client.worker, key.point());
+    let worker = &context.client.worker;
+    let point = key.point();
     worker.proxy.traffic[worker.number].note(point, context.started);
     let mut hold = HeldRequest::new(
         &worker.proxy,
@@ -77,7 +78,8 @@ async fn exchange(
     );
     loop {
         let view = worker.view()?;
-        let (found, routed) = (view.ring.locate_point(point), view.ring.version());
+        let found = view.ring.locate_point(point);
+        let routed = view.ring.version();
         let upstream = &context.placed.insert(view.place(&found)).upstream;
         let (refusal, by_ring) = match retry::gate(&found.entry, routed, written.is_some()) {
             Err(refusal) => (refusal, true),
@@ -126,7 +128,8 @@ fn describe(status: StatusCode, etag: &str, modified: Timestamp) -> Response<Byt
 }
 
 async fn get(context: &mut Context<'_>, head: &Parts, key: Key) -> Result<Response<Bytes>, ApiError> {
-    let (conditions, read) = (Conditions::of(&head.headers)?, Read { key, trace: request::trace(&head.headers) });
+    let conditions = Conditions::of(&head.headers)?;
+    let read = Read { key, trace: request::trace(&head.headers) };
     let outcome =
         exchange(context, &read.key, None, |upstream, deadline| upstream.reads.submit(read.clone(), deadline)).await?;
     let Outcome::Found(Object { etag, modified, doc }) = outcome else { return Err(missing(&read.key)) };
@@ -159,7 +162,8 @@ async fn put(context: &mut Context<'_>, head: &Parts, key: Key, body: Incoming) 
         proxy.server.client_timeout,
     )
     .await;
-    let (_reservation, doc) = (reservation?, doc?);
+    let _reservation = reservation?;
+    let doc = doc?;
     object::check_doc(&doc)?;
     write(context, head, key, Some(doc)).await
 }

@@ -71,20 +71,22 @@ mod tests {
     use super::*;
 
     proptest! {
-        #[test]
-        fn chunks_decode_however_they_are_cut(
-            chunks in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..40), 0..6), piece in 1..30usize
-        ) {
-            let encoded = chunks.iter().flat_map(|chunk| [format!("{:X};x=1\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
-            let wire: Vec<u8> = encoded.chain(*b"0\r\ntrailer: 1\r\n\r\nNEXT").collect();
-            let (mut framing, mut input, mut body) = (Framing::ChunkSize, BytesMut::new(), vec![]);
-            for piece in wire.chunks(piece) {
-                input.extend_from_slice(piece);
-                while let Some(data) = framing.take(&mut input).unwrap() {
-                    body.extend(data);
+            #[test]
+            fn chunks_decode_however_they_are_cut(
+                chunks in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..40), 0..6), piece in 1..30usize
+            ) {
+                let encoded = chunks.iter().flat_map(|chunk| [format!("{:X};x=1\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat());
+                let wire: Vec<u8> = encoded.chain(*b"0\r\ntrailer: 1\r\n\r\nNEXT").collect();
+    let mut framing = Framing::ChunkSize;
+    let mut input = BytesMut::new();
+    let mut body = vec![];
+                for piece in wire.chunks(piece) {
+                    input.extend_from_slice(piece);
+                    while let Some(data) = framing.take(&mut input).unwrap() {
+                        body.extend(data);
+                    }
                 }
+                prop_assert_eq!((body, framing.is_done(), &input[..]), (chunks.concat(), true, &b"NEXT"[..]));
             }
-            prop_assert_eq!((body, framing.is_done(), &input[..]), (chunks.concat(), true, &b"NEXT"[..]));
         }
-    }
 }

@@ -49,7 +49,9 @@ pub(crate) fn write_request(out: &mut BytesMut, head: &Parts, hop: &Hop<'_>, hos
         out,
         &[head.method.as_str().as_bytes(), b" ", target.as_bytes(), b" HTTP/1.1\r\nhost: ", host.as_bytes(), b"\r\n"],
     );
-    let (connection, mut announced, mut extended) = (head.headers.get_all(header::CONNECTION), false, false);
+    let connection = head.headers.get_all(header::CONNECTION);
+    let mut announced = false;
+    let mut extended = false;
     for (name, value) in &head.headers {
         match name.as_str() {
             "host" | "expect" | "x-forwarded-proto" => {}
@@ -97,8 +99,8 @@ pub(crate) fn read_answer(
     loop {
         let Some(length) = head_length(input)? else { return Ok(None) };
         let head = input.split_to(length).freeze();
-        let (mut slots, mut parsed) =
-            ([const { MaybeUninit::uninit() }; MAX_HEADERS], httparse::Response::new(&mut []));
+        let mut slots = [const { MaybeUninit::uninit() }; MAX_HEADERS];
+        let mut parsed = httparse::Response::new(&mut []);
         let complete = httparse::ParserConfig::default()
             .parse_response_with_uninit_headers(&mut parsed, &head, &mut slots)
             .is_ok_and(|done| done == httparse::Status::Complete(length));
@@ -112,8 +114,10 @@ pub(crate) fn read_answer(
         }
 
         headers.clear();
-        let (mut announced, mut chunked, mut keep_alive, mut names_others) =
-            (None, false, parsed.version == Some(1), false);
+        let mut announced = None;
+        let mut chunked = false;
+        let mut keep_alive = parsed.version == Some(1);
+        let mut names_others = false;
         for field in &*parsed.headers {
             let name = HeaderName::from_bytes(field.name.as_bytes()).map_err(|_| "its answer has a bad header")?;
             if name == header::CONTENT_LENGTH {

@@ -78,7 +78,8 @@ impl Servers {
     }
 
     pub async fn dial(&self, proxy: &Proxy) -> Result<Box<Link>, String> {
-        let (first, mut why) = (self.preferred.load(Relaxed), String::new());
+        let first = self.preferred.load(Relaxed);
+        let mut why = String::new();
         for origin in (0..self.origins.len()).map(|offset| (first + offset) % self.origins.len()) {
             match self.origins[origin].dial(&proxy.server.credentials).await {
                 Ok(stream) => {

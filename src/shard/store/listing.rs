@@ -33,7 +33,8 @@ impl Store {
         let edges =
             coalesce(ranges.iter().copied()).into_iter().flat_map(|range| [Some(range.start), range.end.next()]);
         let bounds: Vec<_> = edges.flatten().map(Point::to_bigint).collect();
-        let (room, doc_room) = ((*limit).clamp(1, MAX_PAGE + 1) as i32, with_docs.then_some(MAX_PAGE_BYTES as i32));
+        let room = (*limit).clamp(1, MAX_PAGE + 1) as i32;
+        let doc_room = with_docs.then_some(MAX_PAGE_BYTES as i32);
 
         let db = self.database.connect().await?;
         let mut shard_state = self.last_seen();

@@ -159,7 +159,8 @@ impl Store {
 }
 
 async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Result<(), ApiError> {
-    let (mut gone, mut added) = (vec![], Vec::<&Interval>::new());
+    let mut gone = vec![];
+    let mut added = Vec::<&Interval>::new();
     for pair in old.intervals().iter().merge_join_by(new.intervals(), |old, new| old.range.start.cmp(&new.range.start))
     {
         if !matches!(pair, EitherOrBoth::Both(old, new) if old == new) {

@@ -104,7 +104,8 @@ impl LegCopy<'_> {
 
     async fn step(&self, goal: Goal, max_rows: u32) -> Result<Stepped, Fault> {
         let Leg { from, to, .. } = self.leg;
-        let (target, (source, source_urls)) = (self.shards.client(to)?, self.shards.address(from)?);
+        let target = self.shards.client(to)?;
+        let (source, source_urls) = self.shards.address(from)?;
         let step = Step {
             to: target.address.clone(),
             source,
@@ -139,7 +140,9 @@ impl LegCopy<'_> {
     }
 
     async fn transfer(&self) -> Result<(), Fault> {
-        let (mut brake, mut max_rows, meter) = (Brake::default(), self.job.pace.chunk_rows().min(250), &self.job.meter);
+        let mut brake = Brake::default();
+        let mut max_rows = self.job.pace.chunk_rows().min(250);
+        let meter = &self.job.meter;
         loop {
             let since = Instant::now();
             let stepped = self.step(Goal::Advance, max_rows).await?;

@@ -245,7 +245,8 @@ impl Driver<'_> {
 
     /// The wave is done, or has been rolled back.
     async fn end(&self, wave: Wave, phase: Phase) -> Result<(), Stop> {
-        let (job, ring) = (self.job, self.job.ring().await?);
+        let job = self.job;
+        let ring = self.job.ring().await?;
         let mut checkpoint = Checkpoint { wave: None, ..job.checkpoint() };
         let mut fault = (phase == Phase::Pending).then(|| {
             wave.fault

@@ -104,10 +104,8 @@ async fn send(job: &Job, url: &str, body: WebhookCall) -> Result<(), Fault> {
         uri.authority().map_or("", |authority| authority.as_str())
     )]);
     let target = [Some(uri.path()), uri.query()].into_iter().flatten().collect::<Vec<_>>().join("?");
-    let (call, what) = (
-        Call::post(target).json(&body).without_token(),
-        format!("the webhook's {} of vnode {}", body.action, body.vnode),
-    );
+    let call = Call::post(target).json(&body).without_token();
+    let what = format!("the webhook's {} of vnode {}", body.action, body.vnode);
     let mut backoff = Backoff::new(
         Duration::from_millis(10),
         if matches!(body.action, Hook::Copy | Hook::Verify) {

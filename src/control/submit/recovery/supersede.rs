@@ -26,7 +26,8 @@ use crate::{
 
 /// A manager of protocol 1 may be given the operation, and its own `Accept` would leave the pulse behind.
 pub async fn accept(control: &Arc<Control>, ring: Arc<Ring>, keep_replaced: bool, pnodes: Vec<String>) {
-    let (version, change) = (ring.version(), Change::Accept { ring: ring.name().into(), keep_replaced });
+    let version = ring.version();
+    let change = Change::Accept { ring: ring.name().into(), keep_replaced };
     if let Ok(shards) = Shards::of(control, ring).await {
         _ = shards.direct_all(version, pnodes.into_iter().map(|pnode| (pnode, change.clone())).collect_vec()).await;
     }
