@@ -9,7 +9,7 @@ RELEASED ?= $(CURDIR)/target/released/target/debug/ringway
 # Link-time optimisation adds minutes to a build, for about a tenth more speed.
 NO_LTO := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 
-.PHONY: dev test test-packages demo bench simulate chaos upgrade fuzz schemathesis lint deny api
+.PHONY: dev test test-packages demo bench simulate chaos upgrade fixtures fuzz schemathesis lint deny api
 
 dev:
 	@$(NEED) postgresql
@@ -41,6 +41,10 @@ chaos:
 upgrade: $(RELEASED)
 	@$(NEED) postgresql
 	RELEASED=$(RELEASED) cargo test --locked --test cluster upgrade -- --ignored
+
+fixtures: $(RELEASED)
+	@$(NEED) postgresql
+	PROGRAM=$(RELEASED) cargo test --locked --test cluster make_the_fixtures -- --ignored
 
 fuzz:
 	command -v cargo-fuzz || cargo install --locked cargo-fuzz

@@ -10,10 +10,9 @@ use std::{os::unix::fs::PermissionsExt, sync::Arc};
 use jiff::Timestamp;
 
 use super::{
-    SCHEMA,
     batch::{Addressed, Reader, Writer},
     directive::apply_directive,
-    store::{Store, changes},
+    store::{SCHEMA, Store, changes},
 };
 use crate::{
     placement::{Key, Mode, Point, PointRange, RingVersion},

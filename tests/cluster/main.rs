@@ -27,6 +27,7 @@ mod own_servers;
 mod ranges;
 mod readme;
 mod recovery;
+mod released;
 mod replaced;
 mod schemathesis;
 mod security;

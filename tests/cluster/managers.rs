@@ -1,10 +1,6 @@
 //! Several control processes on one database.
 
-use std::{
-    collections::BTreeMap,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, thread};
 
 use serde_json::{Value, json};
 
@@ -209,11 +205,17 @@ fn nobody_expires_for_an_outage_of_the_database() {
     cluster.servers[0].crash();
     cluster.proxies[0].freeze();
     cluster.controls[1].freeze();
-    let outage = Instant::now();
-    until("the outage has outlasted every lease", || {
-        cluster.api().get("/ready").status == 503 && outage.elapsed() > Duration::from_secs(11)
-    });
+    until("control has noticed", || cluster.api().get("/ready").status == 503);
+    cluster.controls[0].freeze();
     cluster.servers[0].start();
+    // Leases run by the database's clock, so this is how it would stand after an hour's outage.
+    cluster.sql(
+        "control",
+        "UPDATE managers SET expires_at = expires_at - interval '1 hour';
+         UPDATE proxies SET last_poll_at = last_poll_at - interval '1 hour';
+         UPDATE uptime SET beat_at = beat_at - interval '1 hour', since = since - interval '1 hour'",
+    );
+    cluster.controls[0].thaw();
     let back = jiff::Timestamp::now();
     let expired = eventually(
         "the frozen ones expire",

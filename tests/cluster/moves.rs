@@ -143,16 +143,19 @@ fn pause_leaves_no_vnode_read_only_and_cancel_works_at_every_phase() {
 fn a_cancel_that_races_the_commit_leaves_one_owner() {
     let cluster = Cluster::start(Options::default());
     let traffic = Traffic::start(&cluster);
-    for round in 0..16 {
-        let before_commit = cluster.arm("control", "moving.after");
-        let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "");
-        before_commit.wait();
-        drop(before_commit);
-        // The manager looks at its failpoint every 5 ms, so these fall on both sides of the commit.
-        thread::sleep(std::time::Duration::from_millis(round));
+    // One cancel lands just before the commit and one just after. Then the manager is let go as it is sent.
+    let rounds =
+        [("moving.after", Some("b")), ("committed.before", Some("a"))].into_iter().chain([("moving.after", None); 6]);
+    for (moment, owner) in rounds {
+        let mut stalled = Some(cluster.arm("control", moment));
+        let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "pause_at=writable");
+        stalled.as_ref().unwrap().wait();
+        stalled.take_if(|_| owner.is_none());
         cluster.order(id, "cancel");
-        let ended = cluster.settle(id);
-        assert_eq!(cluster.vnodes("pnode")[1], if ended["moves"][0]["phase"] == "done" { "a" } else { "b" }, "{ended}");
+        drop(stalled);
+        let ended = cluster.wait(id, "cancelled");
+        let winner = if ended["moves"][0]["phase"] == "done" { "a" } else { "b" };
+        assert!(cluster.vnodes("pnode")[1] == winner && owner.is_none_or(|owner| owner == winner), "{ended}");
         cluster.verify();
         cluster.reach(&cluster.topology(&[1.0, 1.0]));
     }

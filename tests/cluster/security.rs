@@ -34,7 +34,7 @@ fn no_route_is_open_by_accident() {
     let roles = [
         (&cluster.controls[0], routes("control", include_str!("../../src/control/api/mod.rs")), 35),
         (&cluster.shards[0], routes("shard", include_str!("../../src/shard/api.rs")), 18),
-        (&cluster.proxies[0], routes("proxy", include_str!("../../src/proxy/admin.rs")), 18),
+        (&cluster.proxies[0], routes("proxy", include_str!("../../src/proxy/routes/admin.rs")), 18),
     ];
     for (number, (process, routes, at_least)) in roles.into_iter().enumerate() {
         assert!(routes.len() >= at_least, "{routes:?}");

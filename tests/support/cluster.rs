@@ -103,7 +103,17 @@ impl Cluster {
             let host = format!("127.{}.{}.1", fastrand::u8(1..255), fastrand::u8(..));
             TcpListener::bind((&*host, 6999)).ok().map(|lease| (host, lease))
         };
-        let (host, _lease) = (0..100).find_map(claim).expect("the tests need all of 127.0.0.0/8 on loopback");
+        let (host, lease) = (0..100).find_map(claim).expect("the tests need all of 127.0.0.0/8 on loopback");
+        Self::leased(host, lease, options)
+    }
+
+    /// The same at a given address, for stored data that names it.
+    pub fn bare_at(host: &str, options: Options) -> Self {
+        let lease = eventually("the address is free", || TcpListener::bind((host, 6999)), Result::is_ok).unwrap();
+        Self::leased(host.into(), lease, options)
+    }
+
+    fn leased(host: String, _lease: TcpListener, options: Options) -> Self {
         let dir = tempfile::Builder::new()
             .prefix("ringway-test-")
             .permissions(fs::Permissions::from_mode(0o755))

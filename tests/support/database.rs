@@ -190,6 +190,16 @@ impl Postgres {
         self.client(database).query_one(&format!("SELECT count(*) FROM {from}"), &[]).unwrap().get(0)
     }
 
+    /// As SQL that names no role, and that any later PostgreSQL reads.
+    pub fn as_sql(&self, database: &str) -> String {
+        let mut command = Command::new(Self::bin("pg_dump"));
+        let dump = Ran::of(command.args(["--no-owner", "--inserts", &self.url(database)]), b"").ok();
+        dump.lines()
+            .filter(|line| !line.is_empty() && !line.starts_with(['\\', '-']))
+            .map(|line| format!("{line}\n"))
+            .collect()
+    }
+
     pub fn back_up(&self, database: &str) -> PathBuf {
         let file = self.data.join(format!("{database}-{}.dump", fastrand::u32(..)));
         self.run("pg_dump", &["-Fc", "-f", file.to_str().unwrap(), database]);
