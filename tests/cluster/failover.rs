@@ -79,6 +79,20 @@ fn a_target_that_loses_its_seal_before_the_commit_is_copied_to_again() {
 }
 
 #[test]
+fn a_target_that_loses_only_its_seal_just_before_it_is_confirmed_needs_no_person() {
+    let (cluster, _standby) = source_and_target();
+    let id = cluster.stop_at(&[0.0, 1.0], "copying");
+    let objects = change_objects(&cluster);
+    let failpoint = cluster.arm("control", "confirm");
+    cluster.order(id, "resume");
+    failpoint.wait();
+    // A real failover may outlast the time for which writes wait, and that undoes the move anyway.
+    cluster.sql("b", "UPDATE fences SET hold = 'receiving' WHERE hold = 'sealed'; UPDATE identity SET stamp = 1");
+    drop(failpoint);
+    assert_copied_again(&cluster, id, &objects);
+}
+
+#[test]
 fn a_target_that_goes_back_to_an_earlier_copy_after_the_commit_holds_and_loses_nothing() {
     let (mut cluster, standby) = source_and_target();
     let id = cluster.stop_at(&[0.0, 1.0], "moving");

@@ -15,7 +15,7 @@ use crate::{
     },
     placement::{PointRange, coalesce},
     protocol::{
-        fence::RangeState,
+        fence::{RangeState, RangeStatus},
         operation::{HoldCode, Phase},
         shard::Inspection,
     },
@@ -41,12 +41,14 @@ pub async fn explain(shards: &Shards, wave: &Wave, task: Task, fault: Fault) -> 
         Err(silence) if silence.hold.is_none() => return silence,
         Err(_) => return fault,
     };
+    let is_behind = |status: RangeStatus| {
+        let lacks_copy = task != Task::Receive && !status.state.serves() && status.copy != Some(wave.copy);
+        let lacks_seal = task == Task::Confirm && status.state == RangeState::Receiving;
+        lacks_copy || lacks_seal
+    };
     let has_forgotten = |leg: &&Leg| {
         let Inspection { identity, fence, .. } = &found[&leg.to];
-        let mut statuses = fence.within(leg.range).map(|interval| interval.status);
-        identity.current().is_none()
-            || (task != Task::Receive
-                && statuses.any(|status| !status.state.serves() && status.copy != Some(wave.copy)))
+        identity.current().is_none() || fence.within(leg.range).any(|interval| is_behind(interval.status))
     };
     wave.legs.iter().find(has_forgotten).map_or(fault, |leg| {
         Fault::lost_copy(format!("the database of pnode {} has lost commits, so {} is copied again", leg.to, leg.range))
