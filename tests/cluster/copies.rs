@@ -24,8 +24,12 @@ fn a_clone_of_a_shard_is_refused_as_a_second_url_and_as_the_new_one() {
     }
     cluster.run(&["pnode", "set-url", "b", &clone.url()]).fails_with("copy");
 
+    let report = |cluster: &Cluster| cluster.run(&["pnode", "recover", "b", "--url", &clone.url()]).out;
+    assert!(report(&cluster).contains("its present database is well and taking writes"));
+
     // With the old address silent, only another shard on the same database will do.
     cluster.shards[1].kill();
+    assert!(report(&cluster).contains("copy") && !report(&cluster).contains("is well"));
     cluster.run(&["pnode", "set-url", "b", &clone.url()]).fails_with("ringway pnode recover b --url");
     let successor = cluster.outsider("shard", 7301, &cluster.servers[0].url("b"));
     cluster.run(&["pnode", "set-url", "b", &successor.url()]).ok();

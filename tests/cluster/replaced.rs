@@ -107,7 +107,13 @@ fn min_age_holds_young_entries_back_and_pages_of_large_documents_miss_none() {
     assert_eq!(listed("min_age=7d").is(200).json(), json!({"replaced": [], "next_marker": null}));
     cluster.sql("b", "UPDATE replaced SET at = at - interval '8 days' WHERE id <= 3");
     assert_eq!(listed("min_age=7d").is(200).json()["replaced"].as_array().unwrap().len(), 3);
-    assert!(listed("min_age=soon").fails(400, "bad_request").contains("length of time"));
+    for spelling in ["min-age", "minage", "minAge"] {
+        assert_eq!(listed(&format!("{spelling}=7d")).is(200).json()["replaced"].as_array().unwrap().len(), 3);
+    }
+    for age in ["soon", ""] {
+        assert!(listed(&format!("min_age={age}")).fails(400, "bad_request").contains("length of time"));
+    }
+    assert!(listed("marker=null").fails(400, "bad_request").contains("next_marker"));
 
     let entries = consume(&cluster);
     assert_eq!(entries.iter().map(|entry| entry["name"].to_string()).collect::<HashSet<_>>().len(), 80);

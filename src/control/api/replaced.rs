@@ -1,5 +1,6 @@
 //! Routes for the collector of replaced documents.
 
+use axum::extract::RawQuery;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
@@ -7,6 +8,7 @@ use super::common::{Reply, Shared, page_size};
 use crate::{
     control::fleet::replaced,
     protocol::{
+        ApiError, Code,
         ring::{Acknowledge, Acknowledged, ReplacedPage},
         topology::Span,
     },
@@ -22,7 +24,16 @@ pub struct Page {
     limit: Option<u32>,
     /// Only entries at least this old, such as `7d`.
     #[param(value_type = Option<String>)]
+    #[serde(alias = "min-age", alias = "minage", alias = "minAge")]
     min_age: Option<Span>,
+}
+
+/// An unset shell variable must not lift the guard on what a collector frees.
+fn refuse_blank_age(query: &str) -> Result<(), ApiError> {
+    if form_urlencoded::parse(query.as_bytes()).any(|(name, value)| name == "min_age" && value.is_empty()) {
+        return Err(Code::BadRequest.because("`min_age` is empty; give a length of time such as 7d, or leave it out"));
+    }
+    Ok(())
 }
 
 /// Pages through the overwritten and deleted documents. Each is listed until it is acknowledged, or
@@ -31,7 +42,13 @@ pub struct Page {
     get, path = "/v1/rings/{ring}/replaced", tag = "control", params(("ring" = String, Path), Page),
     responses((status = 200, description = "One page", body = ReplacedPage))
 )]
-pub async fn list_replaced(control: Shared, Path(name): Path<String>, Query(page): Query<Page>) -> Reply<ReplacedPage> {
+pub async fn list_replaced(
+    control: Shared,
+    Path(name): Path<String>,
+    Query(page): Query<Page>,
+    RawQuery(query): RawQuery,
+) -> Reply<ReplacedPage> {
+    refuse_blank_age(&query.unwrap_or_default())?;
     let (head, ring) = control.ring(&name).await?;
     let limit = page_size(page.limit, 1000, 1000)? as usize;
     head.check_control()?;

@@ -151,6 +151,11 @@ pub async fn page(
     limit: usize,
     min_age: Option<Duration>,
 ) -> Result<ReplacedPage, ApiError> {
+    if marker.is_some_and(|marker| !marker.is_empty() && marker.split(':').count() < 3) {
+        return Err(
+            Code::BadRequest.because("`marker` is not the `next_marker` of a page; leave it out to begin a pass")
+        );
+    }
     let written_before = min_age.map_or(Timestamp::MAX, |age| Timestamp::now() - age);
     let deadline = Instant::now() + PAGE_TIME;
     let mut pager = Pager { control, ring, limit, written_before, deadline, entries: vec![], bytes: 0, marker: None };

@@ -88,6 +88,15 @@ async fn find(
     }
 }
 
+async fn would_replace_a_live_database(shards: &Shards, pnode: &str, adopted: Option<&Inspection>) -> bool {
+    let is_another = adopted.zip(shards.members.get(pnode)).is_some_and(|(found, member)| {
+        found.identity.database_id != member.expected.database_id
+            || found.identity.quarantined
+            || preflight::copy_objection(found, member).is_some()
+    });
+    is_another && shards.inspect(pnode, INSPECT_TIMEOUT).await.is_ok()
+}
+
 /// The fences of the other pnodes, and the names of those that do not answer.
 async fn other_fences(shards: &Shards, ring: &Ring, lost: Slot) -> (BTreeMap<Slot, Fence>, String) {
     let others = ring.pnodes().iter().filter(|other| other.slot != lost);
@@ -134,7 +143,7 @@ pub async fn recover_pnode(
     restored::confirm_control(control, name).await?;
     let urls = request.url.clone().map_or_else(|| Ok(lost.urls.clone()), |url| urls::tidy_urls(pnode, url))?;
     let known = members::of(&control.database.connect().await?, before.id()).await?;
-    let (found, adopted) = find(control, before.header(), pnode, &urls, known.get(pnode), &request).await?;
+    let (mut found, adopted) = find(control, before.header(), pnode, &urls, known.get(pnode), &request).await?;
 
     let changed = || Code::Conflict.because("the ring changed meanwhile; try again");
     let (_, ring) = control.ring(name).await?;
@@ -142,6 +151,10 @@ pub async fn recover_pnode(
         return Err(changed());
     }
     let shards = Shards::of(control, Arc::clone(&ring)).await?;
+    if would_replace_a_live_database(&shards, pnode, adopted.as_ref()).await {
+        found += "; but its present database is well and taking writes, and all that only it has will be lost, \
+                  up to the moment of the recovery";
+    }
     let (mut fences, silent) = other_fences(&shards, &ring, lost.slot).await;
     // A database that has left the ring, or never joined it, holds nothing that counts.
     fences.extend(adopted.as_ref().map(|found| {
