@@ -12,6 +12,7 @@
 pub mod client;
 pub mod placement;
 
+mod clock;
 mod durable;
 mod protocol;
 mod sabotage;
@@ -27,6 +28,8 @@ mod postgres;
 mod proxy;
 #[cfg(feature = "cli")]
 mod shard;
+#[cfg(all(test, feature = "cli"))]
+mod simulation;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]

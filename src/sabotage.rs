@@ -8,6 +8,10 @@ pub(crate) enum Safeguard {
     Seal,
     ChangeLog,
     Release,
+    /// The target's check that it has the source's token.
+    Token,
+    /// The check that a seal or an adoption is for the copy that the target has.
+    CopyNamed,
 }
 
 #[cfg(test)]

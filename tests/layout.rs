@@ -10,10 +10,13 @@ use std::{
 /// In each directory, a part imports only from those before it. Parts in one group are peers, and
 /// do not import each other. CONTRIBUTING.md has the same order.
 const ORDERS: [(&str, &str); 4] = [
-    ("", "durable+sabotage placement protocol transport postgres client proxy+shard+control cli+fuzzing"),
-    ("control", "rules store ring_cache context metrics fleet jobs submit manager api simulation"),
+    (
+        "",
+        "clock+durable+sabotage placement protocol transport postgres client proxy+shard+control cli+fuzzing+simulation",
+    ),
+    ("control", "rules store ring_cache ledger context metrics fleet jobs submit manager api"),
     ("proxy", "limits+metrics+traffic context upstream view worker request hold routes serve"),
-    ("shard", "metrics+state store directive inspect+batch+source+purge transfer context api conformance"),
+    ("shard", "metrics+state store directive inspect+batch+source+purge transfer context api"),
 ];
 const ROLES: [&str; 3] = ["control", "proxy", "shard"];
 
@@ -108,7 +111,7 @@ fn faults(sources: &BTreeMap<Module, String>) -> Vec<String> {
             faults.extend(
                 edges.iter().filter(is_wrong).map(|(from, to)| format!("in src/{name}, {from} may not import {to:?}")),
             );
-        } else if ROLES.contains(&&*dir[0]) && name != "control/simulation" {
+        } else if ROLES.contains(&&*dir[0]) {
             // Whatever is left when imports of parts that import nothing have been taken away is a circle.
             while let Some(edge) = edges.iter().find(|(_, to)| edges.iter().all(|(from, _)| from != to)).cloned() {
                 edges.remove(&edge);

@@ -7,18 +7,19 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{
+    runtime::{Handle, RuntimeFlavor},
+    sync::watch,
+};
 
 use super::{
+    ledger::{Ledger, PostgresLedger},
     ring_cache::RingCache,
-    store::{
-        exports::Archive,
-        rings::{self, Head, RingRow},
-    },
+    store::{exports::Archive, rings::Head},
 };
 use crate::{
     placement::Ring,
-    postgres::{Connection, Database},
+    postgres::Database,
     protocol::{ApiError, Code, cluster::Registration},
     transport::{endpoints::Clients, shutdown::Shutdown, tasks::Tasks},
 };
@@ -41,7 +42,8 @@ pub struct Control {
     pub heartbeat: Database,
     pub standby: Database,
     pub clients: Clients,
-    pub rings: RingCache,
+    pub rings: Arc<RingCache>,
+    pub ledger: Arc<dyn Ledger>,
     /// Wakes the manager's loops on a NOTIFY, so that they need not wait for their next poll.
     pub wake_loops: watch::Sender<()>,
     pub tasks: Tasks,
@@ -51,6 +53,26 @@ pub struct Control {
 }
 
 impl Control {
+    pub fn new(settings: Settings, me: Registration, database: Database, clients: Clients, shutdown: Shutdown) -> Self {
+        let rings = Arc::<RingCache>::default();
+        Self {
+            settings,
+            me,
+            incarnation: uuid::Uuid::new_v4().to_string(),
+            heartbeat: database.reserved(),
+            standby: database.any_host(),
+            ledger: Arc::new(PostgresLedger { database: database.clone(), rings: Arc::clone(&rings) }),
+            database,
+            clients,
+            rings,
+            wake_loops: watch::Sender::default(),
+            tasks: Tasks::default(),
+            is_primary: AtomicBool::default(),
+            health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
+            shutdown,
+        }
+    }
+
     pub fn archive(&self, name: &str) -> Result<Archive, ApiError> {
         crate::protocol::check_name("export", name).map_err(|problem| Code::InvalidOperation.because(problem))?;
         let unset = || {
@@ -61,20 +83,14 @@ impl Control {
     }
 
     pub async fn ring(&self, name: &str) -> Result<(Head, Arc<Ring>), ApiError> {
-        let db = self.database.connect().await?;
-        let head = rings::head_of(&db, name).await?.ok_or_else(|| rings::not_found(name))?;
-        self.rings.get(&db, &head).await.map(|ring| (head, ring))
+        self.ledger.ring(name).await
     }
+}
 
-    /// Keeps the ring as it is, or absent, until the transaction ends.
-    pub async fn lock_ring(
-        &self,
-        transaction: &Connection,
-        name: &str,
-    ) -> Result<Option<(RingRow, Arc<Ring>)>, ApiError> {
-        let Some(row) = rings::lock(transaction, name).await? else { return Ok(None) };
-        let size = self.rings.last_seen(&row.head.id).map_or(usize::MAX, |ring| ring.vnode_count());
-        rings::allow_time_for(transaction, size.max(row.topology.vnodes.unwrap_or(0) as usize)).await?;
-        self.rings.get(transaction, &row.head).await.map(|ring| Some((row, ring)))
+/// Runs work on a whole ring, which may take a while, without holding up the thread's other tasks.
+pub fn compute<T>(work: impl FnOnce() -> T) -> T {
+    match Handle::current().runtime_flavor() {
+        RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),
+        _ => work(),
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::store::rings::{self, Head};
+use super::store::rings::{self, Head, RingRow};
 use crate::{
     placement::{Ring, RingVersion},
     postgres::Connection,
@@ -82,6 +82,14 @@ impl RingCache {
         let ring = rings::load(db, head, None, head.version).await?;
         slot.recent.send_modify(VecDeque::clear);
         Ok(self.put(ring))
+    }
+
+    /// Keeps the ring as it is, or absent, until the transaction ends.
+    pub async fn lock(&self, transaction: &Connection, name: &str) -> Result<Option<(RingRow, Arc<Ring>)>, ApiError> {
+        let Some(row) = rings::lock(transaction, name).await? else { return Ok(None) };
+        let size = self.last_seen(&row.head.id).map_or(usize::MAX, |ring| ring.vnode_count());
+        rings::allow_time_for(transaction, size.max(row.topology.vnodes.unwrap_or(0) as usize)).await?;
+        self.get(transaction, &row.head).await.map(|ring| Some((row, ring)))
     }
 
     pub async fn wait_past(&self, id: &str, version: RingVersion) -> Option<Arc<Ring>> {

@@ -11,7 +11,10 @@ use super::{
     pulse::{ExpectedPulse, Pulse, ShownPulse},
     wire::wire_struct,
 };
-use crate::placement::{Point, PointRange, RingVersion, coalesce, without};
+use crate::{
+    placement::{Point, PointRange, RingVersion, coalesce, without},
+    sabotage::{self, Safeguard},
+};
 
 /// Who a database is, and which ring it belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -233,7 +236,7 @@ wire_struct!(Token { lineage, round });
 
 impl Token {
     pub fn is_among(self, known: &[Self]) -> bool {
-        known.contains(&self) || (known.is_empty() && self.round == 0)
+        known.contains(&self) || (known.is_empty() && self.round == 0) || sabotage::removed(Safeguard::Token)
     }
 }
 

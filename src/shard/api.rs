@@ -12,7 +12,7 @@ use axum::{
     routing::{get, post},
 };
 use http::Method;
-use jiff::Timestamp;
+
 use serde::Serialize;
 
 use super::{
@@ -26,6 +26,7 @@ use super::{
     transfer,
 };
 use crate::{
+    clock,
     placement::Key,
     protocol::{
         ApiError, Code,
@@ -178,7 +179,7 @@ async fn list(shard: Shared, Json(ask): Json<Ask>) -> Result<Binary<Answer>, Api
 
 async fn direct(shard: Shared, Json(directive): Json<Directive>) -> Reply<Confirmed> {
     let store = &shard.store;
-    let changed = store.change(|old, contents| apply_directive(old, contents, &directive, Timestamp::now())).await;
+    let changed = store.change(|old, contents| apply_directive(old, contents, &directive, clock::now())).await;
     match (&changed, &directive.change) {
         (Err(error), _) if error.code == Code::ShardRestored => {
             quarantine_if_behind(store, &directive.expected).await?

@@ -4,13 +4,14 @@ use jiff::Timestamp;
 
 use super::state::{Contents, ShardState};
 use crate::{
-    placement::RingVersion,
+    placement::{RingVersion, coalesce, without},
     protocol::{
         ApiError, Code,
         fence::{Command, Fence, RangeCommand, RangeState},
         pulse::Pulse,
         shard::{Change, Directive, Expected, Identity, Membership},
     },
+    sabotage::{self, Safeguard},
 };
 
 /// Whether this very database has lost too much of what control has confirmed to go on serving.
@@ -44,6 +45,26 @@ fn check_copy(fence: &Fence, orders: &[RangeCommand], copy: RingVersion) -> Resu
         .flat_map(|order| fence.within(order.range))
         .filter(|interval| incoming.contains(&interval.status.state))
         .try_for_each(|interval| fence.admit_copy(interval.range, copy, &incoming))
+}
+
+/// A seal that arrives twice may land on a standby that lacks part of the copy, after control has had
+/// the copy confirmed. Only the database's own record of a confirmation shows that it has it all.
+fn check_confirmed(
+    fence: &Fence,
+    contents: &Contents,
+    orders: &[RangeCommand],
+    copy: RingVersion,
+) -> Result<(), ApiError> {
+    let confirmed = coalesce(contents.confirmed.iter().filter(|(of, _)| *of == copy).map(|(_, range)| *range));
+    let mut unconfirmed = orders
+        .iter()
+        .filter(|order| order.command == Command::Adopt)
+        .flat_map(|order| fence.within(order.range))
+        .filter(|interval| interval.status.state == RangeState::Sealed)
+        .flat_map(|interval| without(interval.range, &confirmed));
+    unconfirmed.next().map_or(Ok(()), |range| {
+        Err(Code::FenceMismatch.because(format!("its database has lost the confirmation of its copy of {range}")))
+    })
 }
 
 pub fn apply_directive(
@@ -108,7 +129,10 @@ pub fn apply_directive(
         Change::Leave if own.is_none() && same_ring.is_some() => {}
         _ if own.is_none() => return Err(Code::ForeignIdentity.because("its database has not joined the ring")),
         Change::Fence(orders) => {
-            copy.map_or(Ok(()), |copy| check_copy(&old.fence, orders, copy))?;
+            if let Some(copy) = copy.filter(|_| !sabotage::removed(Safeguard::CopyNamed)) {
+                check_copy(&old.fence, orders, copy)?;
+                check_confirmed(&old.fence, contents, orders, copy)?;
+            }
             new.fence = old.fence.apply(*version, orders, now)?;
         }
         Change::Expire(ranges) => new.fence = old.fence.expired(ranges, now),

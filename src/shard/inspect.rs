@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::{
     directive::is_behind,
     state::{Contents, ShardState},
-    store::{Store, arrivals, pulse},
+    store::{Store, arrivals, pulse, state_tables},
 };
 use crate::{
     postgres::Connection,
@@ -93,8 +93,8 @@ pub async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Inspection,
         protocol: PROTOCOL,
         identity: shard_state.identity.clone(),
         fence: shard_state.fence.clone(),
-        witnessed: store.witnessed(&db).await?,
-        warnings: store.warnings(&db).await?,
+        witnessed: state_tables::witnessed(&db).await?,
+        warnings: state_tables::warnings(&db).await?,
         pulse: Some(shown),
         quarantine_is_unstored: shard_state.identity.quarantined
             && !store.stored_state(&db).await?.identity.quarantined,
@@ -103,8 +103,7 @@ pub async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Inspection,
     if let Some((ring_id, version)) = request.witness.filter(|(_, version)| *version > found.witnessed)
         && check_writable(&db).await.is_ok()
     {
-        let store = Arc::clone(store);
-        _ = bounded(async move { store.witness(&db, &ring_id, version).await }).await;
+        _ = bounded(async move { state_tables::witness(&db, &ring_id, version).await }).await;
     }
     Ok(found)
 }

@@ -2,18 +2,16 @@
 //! number of these may serve it, and any may be killed.
 
 mod api;
-mod batch;
-#[cfg(test)]
-mod conformance;
+pub(crate) mod batch;
 mod context;
-mod directive;
+pub(crate) mod directive;
 mod inspect;
 mod metrics;
-mod purge;
-mod source;
-mod state;
-mod store;
-mod transfer;
+pub(crate) mod purge;
+pub(crate) mod source;
+pub(crate) mod state;
+pub(crate) mod store;
+pub(crate) mod transfer;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 

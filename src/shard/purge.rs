@@ -1,16 +1,18 @@
 //! Deletes, in small batches, the rows of ranges that have left. A batch commits only if its range
 //! is still under the same purge, so it never touches a row of a range that has come back.
 
-use std::time::Instant;
-
-use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::{
     metrics::{PURGED_ROWS, PURGING},
     state::ShardState,
-    store::{Store, arrivals, changes, rows, transfers},
+    store::{
+        Store,
+        session::{Session, Storage},
+    },
 };
 use crate::{
+    clock,
     placement::PointRange,
     protocol::{
         ApiError,
@@ -22,7 +24,7 @@ use crate::{
 
 const BATCH_ROWS: u32 = 200;
 
-pub async fn tidy_up(store: &Store) -> Result<(), ApiError> {
+pub async fn tidy_up<D: Storage>(store: &Store<D>) -> Result<(), ApiError> {
     let shard_state = store.shard_state(&store.database.connect().await?).await?;
     if !shard_state.may_purge() {
         return Ok(());
@@ -31,7 +33,7 @@ pub async fn tidy_up(store: &Store) -> Result<(), ApiError> {
     // copy. But control no longer looks at a pnode that has left.
     let expire = |old: &ShardState| match old.identity.current() {
         Some(_) => old.fence.clone(),
-        None => old.fence.expired(&[PointRange::ALL], Timestamp::now()),
+        None => old.fence.expired(&[PointRange::ALL], clock::now()),
     };
     if expire(&shard_state) != shard_state.fence {
         change_fence(store, expire).await?;
@@ -48,13 +50,10 @@ pub async fn tidy_up(store: &Store) -> Result<(), ApiError> {
     for interval in purging {
         purge(store, interval).await?;
     }
-    let db = store.database.connect().await?;
-    while changes::sweep(&db).await? > 0 {}
-    transfers::sweep(&db).await?;
-    Ok(arrivals::sweep(&db).await?)
+    store.database.connect().await?.sweep().await
 }
 
-async fn change_fence(store: &Store, decide: impl FnOnce(&ShardState) -> Fence) -> Result<(), ApiError> {
+async fn change_fence<D: Storage>(store: &Store<D>, decide: impl FnOnce(&ShardState) -> Fence) -> Result<(), ApiError> {
     let changed = store.change(|old, _| {
         let mut new = old.clone();
         new.fence = decide(old);
@@ -63,16 +62,16 @@ async fn change_fence(store: &Store, decide: impl FnOnce(&ShardState) -> Fence) 
     changed.await.map(drop)
 }
 
-async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
+async fn purge<D: Storage>(store: &Store<D>, interval: Interval) -> Result<(), ApiError> {
     let mut left = interval.range;
     loop {
         failpoint("purge").await;
         let started = Instant::now();
         let transaction = store.database.begin().await?;
-        if !rows::try_lock_purge(&transaction).await? {
+        if !transaction.try_lock_purge().await? {
             return Ok(());
         }
-        let (count, next) = rows::delete_some(&transaction, left, BATCH_ROWS).await?;
+        let (count, next) = transaction.delete_some(left, BATCH_ROWS).await?;
         let shard_state = store.pin(&transaction).await?;
         if !shard_state.may_purge() || shard_state.fence.within(interval.range).any(|now| now.status != interval.status)
         {
@@ -81,8 +80,7 @@ async fn purge(store: &Store, interval: Interval) -> Result<(), ApiError> {
         transaction.commit().await?;
         PURGED_ROWS.with_label_values(NO_LABELS).inc_by(count.into());
         // Deleting nothing proves nothing: another process may have been purging the same rows.
-        if next.is_none() && rows::in_range(&store.database.connect().await?, interval.range, 1).await?.rows.is_empty()
-        {
+        if next.is_none() && store.database.connect().await?.rows_in(interval.range, 1).await?.rows.is_empty() {
             return change_fence(store, |old| old.fence.purged(interval)).await;
         }
         left = PointRange { start: next.unwrap_or(interval.range.start), ..left };

@@ -4,13 +4,13 @@
 use itertools::Itertools;
 
 use super::store::{
-    Store, changes,
+    Store,
     rows::{self, Digest},
-    tokens::{self, CopyId},
+    session::{Session, Storage},
+    tokens::CopyId,
 };
 use crate::{
     placement::{Point, PointRange},
-    postgres::Connection,
     protocol::{
         ApiError, Code,
         batch::Refusal,
@@ -21,7 +21,7 @@ use crate::{
 
 const FAULTS_A_CHUNK: usize = 10;
 
-async fn check(store: &Store, db: &Connection, pull: &Pull) -> Result<(), ApiError> {
+async fn check<D: Storage>(store: &Store<D>, db: &D::Session, pull: &Pull) -> Result<(), ApiError> {
     let shard_state = store.shard_state(db).await?;
     shard_state.check(&pull.to)?;
     if let Some(copy) = pull.copy {
@@ -38,7 +38,7 @@ async fn check(store: &Store, db: &Connection, pull: &Pull) -> Result<(), ApiErr
     })
 }
 
-async fn snapshot(store: &Store, pull: &Pull) -> Result<Connection, ApiError> {
+async fn snapshot<D: Storage>(store: &Store<D>, pull: &Pull) -> Result<D::Session, ApiError> {
     let snapshot = store.database.snapshot().await?;
     check(store, &snapshot, pull).await?;
     Ok(snapshot)
@@ -49,18 +49,18 @@ pub fn covered(range: PointRange, next: Option<Point>) -> PointRange {
     next.and_then(|next| range.before(next)).unwrap_or(range)
 }
 
-pub async fn chunk(store: &Store, pull: &Pull) -> Result<Chunk, ApiError> {
-    let found = rows::in_range(&snapshot(store, pull).await?, pull.range, pull.max_rows).await?;
-    Ok(Chunk { rows: found.valid_rows()?, next: found.next(pull.range) })
+pub async fn chunk<D: Storage>(store: &Store<D>, pull: &Pull) -> Result<Chunk, ApiError> {
+    let found = snapshot(store, pull).await?.rows_in(pull.range, pull.max_rows).await?;
+    Ok(Chunk { next: found.next(pull.range), rows: found.valid_rows()? })
 }
 
-pub async fn summary(store: &Store, pull: &Pull) -> Result<Summary, ApiError> {
+pub async fn summary<D: Storage>(store: &Store<D>, pull: &Pull) -> Result<Summary, ApiError> {
     let snapshot = snapshot(store, pull).await?;
-    let found = rows::in_range(&snapshot, pull.range, pull.max_rows).await?;
+    let found = snapshot.rows_in(pull.range, pull.max_rows).await?;
     let next = found.next(pull.range);
-    let pending = changes::points(&snapshot, covered(pull.range, next)).await?;
+    let pending = snapshot.changed_points(covered(pull.range, next)).await?;
     let mut digest = Digest::default();
-    found.rows.iter().filter(|row| pending.binary_search(&row.point()).is_err()).for_each(|row| digest.add_stored(row));
+    found.rows.iter().filter(|row| pending.binary_search(&row.point).is_err()).for_each(|row| digest.add_stored(row));
     Ok(Summary { rows: found.rows.len() as u32, digest: digest.sum, pending, next })
 }
 
@@ -68,26 +68,20 @@ fn copy_id(pull: &Pull) -> CopyId {
     CopyId::new(pull.range, pull.copy.unwrap_or_default())
 }
 
-pub async fn round(store: &Store, pull: &Pull) -> Result<Round, ApiError> {
+pub async fn round<D: Storage>(store: &Store<D>, pull: &Pull) -> Result<Round, ApiError> {
     let snapshot = snapshot(store, pull).await?;
-    Ok(Round {
-        token: tokens::of_source(&snapshot, copy_id(pull)).await?,
-        changes: first_changes(&snapshot, pull).await?,
-    })
+    Ok(Round { token: snapshot.source_token(copy_id(pull)).await?, changes: first_changes(&snapshot, pull).await? })
 }
 
-async fn first_changes(snapshot: &Connection, pull: &Pull) -> Result<Changes, ApiError> {
+async fn first_changes(snapshot: &impl Session, pull: &Pull) -> Result<Changes, ApiError> {
     let limit = pull.max_rows.clamp(1, 10_000);
-    let mut entries = changes::first(snapshot, pull.range, limit).await?;
+    let mut entries = snapshot.first_changes(pull.range, limit).await?;
     if entries.is_empty() {
         return Ok(Changes::default());
     }
-    let found = rows::at_points(snapshot, &entries.iter().map(|(point, _)| *point).dedup().collect_vec()).await?;
-    let backlog = if entries.len() < limit as usize {
-        entries.len() as u32
-    } else {
-        changes::count(snapshot, pull.range).await?
-    };
+    let found = snapshot.rows_at(&entries.iter().map(|(point, _)| *point).dedup().collect_vec()).await?;
+    let backlog =
+        if entries.len() < limit as usize { entries.len() as u32 } else { snapshot.count_changes(pull.range).await? };
     entries.retain(|(point, _)| found.cut_after.is_none_or(|last| *point <= last));
     let (points, ids) = entries.into_iter().unzip();
     Ok(Changes { ids, points, rows: found.valid_rows()?, backlog })
@@ -95,29 +89,29 @@ async fn first_changes(snapshot: &Connection, pull: &Pull) -> Result<Changes, Ap
 
 /// Forgets changes that the target has committed, unless another round's were forgotten since it
 /// pulled them. Says which, to a target that offers a token.
-pub async fn forget(store: &Store, taken: &Taken) -> Result<Option<bool>, ApiError> {
+pub async fn forget<D: Storage>(store: &Store<D>, taken: &Taken) -> Result<Option<bool>, ApiError> {
     let transaction = store.database.begin().await?;
     check(store, &transaction, &taken.pull).await?;
     if let Some(swap) = taken.swap
-        && !tokens::swap(&transaction, copy_id(&taken.pull), swap).await?
+        && !transaction.swap_token(copy_id(&taken.pull), swap).await?
     {
         return Ok(Some(false));
     }
-    changes::remove(&transaction, &taken.points, &taken.ids).await?;
+    transaction.remove_changes(&taken.points, &taken.ids).await?;
     transaction.commit().await.map(|()| taken.swap.map(|_| true))
 }
 
-pub async fn audit(store: &Store, pull: &Pull) -> Result<Audited, ApiError> {
+pub async fn audit<D: Storage>(store: &Store<D>, pull: &Pull) -> Result<Audited, ApiError> {
     let snapshot = store.database.snapshot().await?;
     let shard_state = store.shard_state(&snapshot).await?;
     shard_state.check(&pull.to)?;
-    let found = rows::in_range(&snapshot, pull.range, pull.max_rows).await?;
+    let found = snapshot.rows_in(pull.range, pull.max_rows).await?;
     let fault = |row: &rows::Stored| match row.key() {
         Err(error) => Some(error.message),
-        Ok(key) if key.point() != row.point() => {
-            Some(format!("{key:?} is stored at point {}, and belongs at {}", row.point(), key.point()))
+        Ok(key) if key.point() != row.point => {
+            Some(format!("{key:?} is stored at point {}, and belongs at {}", row.point, key.point()))
         }
-        Ok(key) if shard_state.fence.at(row.point()).state == RangeState::Absent => {
+        Ok(key) if shard_state.fence.at(row.point).state == RangeState::Absent => {
             Some(format!("{key:?} is left over, in a range that this pnode neither holds nor is purging"))
         }
         Ok(_) => None,

@@ -1,5 +1,6 @@
 //! A database's identity and fence, and the requests that they admit.
 
+use crate::placement::{PointRange, RingVersion};
 use crate::protocol::{
     ApiError, Code,
     batch::{Addressee, Refusal},
@@ -43,4 +44,6 @@ impl ShardState {
 pub struct Contents {
     pub has_replaced: bool,
     pub pulse: Pulse,
+    /// The ranges of each copy that this database has confirmed against their source.
+    pub confirmed: Vec<(RingVersion, PointRange)>,
 }

@@ -10,15 +10,14 @@ use super::{
     source::covered,
     store::{
         Store,
-        rows::{self, Digest},
-        tokens::{self, CopyId},
-        transfers,
+        rows::Digest,
+        session::{Session, Storage},
+        tokens::CopyId,
     },
 };
 use crate::{
     client::{bulk::CHUNK_ROWS, shard::ShardClient},
     placement::{Point, PointRange},
-    postgres::Connection,
     protocol::{
         ApiError, Code,
         fence::RangeState,
@@ -29,14 +28,14 @@ use crate::{
     transport::{endpoints::Clients, metrics::NO_LABELS},
 };
 
-struct Transfer<'a> {
-    store: &'a Store,
+struct Transfer<'a, D: Storage> {
+    store: &'a Store<D>,
     step: &'a Step,
     source: ShardClient,
-    transaction: Connection,
+    transaction: D::Session,
 }
 
-pub async fn step(store: &Store, clients: &Clients, step: &Step) -> Result<Stepped, ApiError> {
+pub async fn step<D: Storage>(store: &Store<D>, clients: &Clients, step: &Step) -> Result<Stepped, ApiError> {
     let transaction = store.database.begin().await?;
     let shard_state = store.shard_state(&transaction).await?;
     shard_state.check(&step.to)?;
@@ -44,7 +43,7 @@ pub async fn step(store: &Store, clients: &Clients, step: &Step) -> Result<Stepp
         if step.goal == Goal::Confirm { &[RangeState::Sealed] } else { &[RangeState::Receiving, RangeState::Sealed] };
     shard_state.fence.admit_copy(step.range, step.copy, states)?;
 
-    let (stage, left) = transfers::lock_progress(&transaction, step).await?;
+    let (stage, left) = transaction.lock_progress(step).await?;
     let transfer = Transfer {
         store,
         step,
@@ -71,7 +70,7 @@ fn stepped(stage: Stage, rows: usize, next: Option<Point>) -> Stepped {
     Stepped { stage, rows: rows as u32, backlog: 0, next, mismatch: None, lost: false }
 }
 
-impl Transfer<'_> {
+impl<D: Storage> Transfer<'_, D> {
     fn pull(&self, range: PointRange) -> Pull {
         Pull {
             to: self.step.source.clone(),
@@ -98,7 +97,7 @@ impl Transfer<'_> {
             }
             round => round?,
         };
-        let known = tokens::of_target(&self.transaction, self.copy_id()).await?;
+        let known = self.transaction.target_tokens(self.copy_id()).await?;
         Ok(token.is_among(&known).then_some((changes, Some(token))))
     }
 
@@ -109,13 +108,13 @@ impl Transfer<'_> {
             return Ok(self.lost());
         };
         if let Some(token) = token {
-            tokens::remember(&self.transaction, self.copy_id(), token, None).await?;
+            self.transaction.remember_token(self.copy_id(), token, None).await?;
         }
         self.copy(whole).await
     }
 
     async fn commit(self, stage: Stage, next: Option<Point>) -> Result<(), ApiError> {
-        transfers::record(&self.transaction, self.step, stage, next.unwrap_or(self.step.range.start)).await?;
+        self.transaction.save_progress(self.step, stage, next.unwrap_or(self.step.range.start)).await?;
         let shard_state = self.store.pin(&self.transaction).await?;
         shard_state.check(&self.step.to)?;
         shard_state.fence.admit_chunk(self.step.range, self.step.copy)?;
@@ -124,7 +123,7 @@ impl Transfer<'_> {
 
     /// Rows from an earlier stay must not come back to life.
     async fn clear(self, left: PointRange) -> Result<Stepped, ApiError> {
-        match rows::delete_some(&self.transaction, left, CHUNK_ROWS as u32).await? {
+        match self.transaction.delete_some(left, CHUNK_ROWS as u32).await? {
             (_, None) => self.begin_copy().await,
             (count, next) => {
                 self.commit(Stage::Clear, next).await.map(|()| stepped(Stage::Clear, count as usize, next))
@@ -133,7 +132,7 @@ impl Transfer<'_> {
     }
 
     async fn insert(&self, rows: &[Row]) -> Result<(), ApiError> {
-        rows::insert(&self.transaction, rows).await?;
+        self.transaction.insert_rows(rows).await?;
         COPIED_ROWS.with_label_values(NO_LABELS).inc_by(rows.len() as u64);
         Ok(())
     }
@@ -148,7 +147,7 @@ impl Transfer<'_> {
     /// Points with changes still to be taken are left out. `catch_up` compares those as it takes them.
     async fn compare(&self, left: PointRange) -> Result<Stepped, ApiError> {
         let pull = self.pull(left);
-        let own_first = async { Ok(rows::in_range(&self.transaction, left, self.step.max_rows).await?) };
+        let own_first = self.transaction.rows_in(left, self.step.max_rows);
         let (theirs, mut found): (Summary, _) = tokio::try_join!(self.source.pull("/v1/summary", &pull), own_first)?;
         let range = covered(left, theirs.next);
         let mut ours = Digest::default();
@@ -156,10 +155,10 @@ impl Transfer<'_> {
             let settled = found
                 .rows
                 .iter()
-                .filter(|row| range.contains(row.point()) && theirs.pending.binary_search(&row.point()).is_err());
+                .filter(|row| range.contains(row.point) && theirs.pending.binary_search(&row.point).is_err());
             settled.for_each(|row| ours.add_stored(row));
             let Some(rest) = found.cut_after.and_then(|last| range.after(last)) else { break };
-            found = rows::in_range(&self.transaction, rest, CHUNK_ROWS as u32).await?;
+            found = self.transaction.rows_in(rest, CHUNK_ROWS as u32).await?;
         }
         Ok(Stepped {
             mismatch: (ours.sum != theirs.digest).then_some(range),
@@ -189,19 +188,19 @@ impl Transfer<'_> {
             return Ok(done);
         }
         failpoint("catch_up").await;
-        rows::delete_points(&self.transaction, &points).await?;
+        self.transaction.delete_points(&points).await?;
         self.insert(&rows).await?;
 
         let mut theirs = Digest::default();
         let mut ours = Digest::default();
         rows.iter().for_each(|row| theirs.add_row(row));
-        rows::at_points(&self.transaction, &points).await?.rows.iter().for_each(|row| ours.add_stored(row));
+        self.transaction.rows_at(&points).await?.rows.iter().for_each(|row| ours.add_stored(row));
         if ours.sum != theirs.sum {
             return Ok(Stepped { mismatch: Some(pull.range), ..done });
         }
         let swap = token.map(|shown| TokenSwap { shown, next_round: fastrand::i64(1..) });
         if let Some(swap) = swap {
-            tokens::remember(&self.transaction, self.copy_id(), swap.shown, Some(swap.next_round)).await?;
+            self.transaction.remember_token(self.copy_id(), swap.shown, Some(swap.next_round)).await?;
         }
         let source = self.source.clone();
         let start = pull.range.start;
@@ -213,9 +212,11 @@ impl Transfer<'_> {
 
     async fn confirm(self) -> Result<Stepped, ApiError> {
         let Some((changes, _)) = self.pull_round(&self.pull(self.step.range)).await? else { return Ok(self.lost()) };
-        Ok(Stepped {
-            mismatch: (!changes.ids.is_empty()).then_some(self.step.range),
-            ..stepped(Stage::CatchUp, 0, None)
-        })
+        let mismatch = (!changes.ids.is_empty()).then_some(self.step.range);
+        if mismatch.is_none() {
+            self.transaction.save_progress(self.step, Stage::CatchUp, self.step.range.end).await?;
+            self.transaction.commit().await?;
+        }
+        Ok(Stepped { mismatch, ..stepped(Stage::CatchUp, 0, None) })
     }
 }

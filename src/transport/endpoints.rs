@@ -107,7 +107,20 @@ impl Call {
     }
 }
 
+/// The simulation carries calls itself, in place of HTTP.
+#[cfg(test)]
+pub(crate) trait Network: Send + Sync {
+    fn carry(
+        self: Arc<Self>,
+        url: &str,
+        path: &str,
+        body: Bytes,
+    ) -> futures_util::future::BoxFuture<'static, Result<Bytes, ApiError>>;
+}
+
 pub(crate) struct Endpoints {
+    #[cfg(test)]
+    network: Option<Arc<dyn Network>>,
     pools: Vec<Pool<Full<Bytes>>>,
     preferred: AtomicUsize,
     credentials: Arc<Credentials>,
@@ -116,7 +129,13 @@ pub(crate) struct Endpoints {
 impl Endpoints {
     pub fn new(urls: &[String], credentials: &Arc<Credentials>) -> Self {
         let pools = urls.iter().map(|url| Pool::new(url, Arc::clone(credentials))).collect();
-        Self { pools, preferred: AtomicUsize::new(0), credentials: Arc::clone(credentials) }
+        Self {
+            #[cfg(test)]
+            network: None,
+            pools,
+            preferred: AtomicUsize::new(0),
+            credentials: Arc::clone(credentials),
+        }
     }
 
     /// Prefers whichever address is ready first, so that one that hangs costs no time.
@@ -194,6 +213,14 @@ impl Endpoints {
         id: Option<CallId>,
     ) -> Result<Response<Bytes>, ApiError> {
         let url = &pool.origin.url;
+        let late = |_| {
+            Code::Timeout.because(format!("{url} did not answer within {}", humantime::format_duration(call.timeout)))
+        };
+        #[cfg(test)]
+        if let Some(network) = self.network.clone() {
+            let answer = tokio::time::timeout(call.timeout, network.carry(url, &call.path, call.body.clone()));
+            return answer.await.map_err(late)?.map(Response::new);
+        }
         let mut request = Request::new(Full::new(call.body.clone()));
         *request.method_mut() = call.method.clone();
         *request.uri_mut() =
@@ -229,9 +256,6 @@ impl Endpoints {
             }
             Ok::<_, ApiError>(Response::from_parts(head, whole.into()))
         };
-        let late = |_| {
-            Code::Timeout.because(format!("{url} did not answer within {}", humantime::format_duration(call.timeout)))
-        };
         let response = tokio::time::timeout(call.timeout, exchange).await.map_err(late)??;
         pool.put_back(sender);
         Ok(response)
@@ -252,12 +276,19 @@ fn foreign_error(url: &str, response: &Response<Bytes>) -> ApiError {
 /// Shares connections between callers of the same service.
 pub(crate) struct Clients {
     pub credentials: Arc<Credentials>,
+    #[cfg(test)]
+    pub network: Option<Arc<dyn Network>>,
     known: Mutex<HashMap<Vec<String>, Arc<Endpoints>>>,
 }
 
 impl Clients {
     pub fn new(credentials: Arc<Credentials>) -> Self {
-        Self { credentials, known: Mutex::default() }
+        Self {
+            credentials,
+            #[cfg(test)]
+            network: None,
+            known: Mutex::default(),
+        }
     }
 
     pub fn at(&self, urls: &[String]) -> Arc<Endpoints> {
@@ -268,6 +299,9 @@ impl Clients {
         if known.len() >= MAX_KNOWN_SERVICES {
             known.clear();
         }
-        Arc::clone(known.entry(urls.to_vec()).or_insert(Arc::new(Endpoints::new(urls, &self.credentials))))
+        let endpoints = Endpoints::new(urls, &self.credentials);
+        #[cfg(test)]
+        let endpoints = Endpoints { network: self.network.clone(), ..endpoints };
+        Arc::clone(known.entry(urls.to_vec()).or_insert(Arc::new(endpoints)))
     }
 }

@@ -35,7 +35,7 @@ pub async fn abandon(transaction: &Connection, old: &Header, new: &Header, known
 
 /// The recovery does this first, and the patrol goes on with any address that has not heard.
 pub async fn quarantine_abandoned(control: &Control, ring_id: &str) -> Result<(), ApiError> {
-    let left = abandoned::of(&control.database.connect().await?, ring_id).await?;
+    let left = control.ledger.abandoned(ring_id).await?;
     let tell = async |(url, expected): &(String, Expected)| {
         if addresses::quarantine(control, url, expected).await {
             abandoned::remove(&control.database.connect().await?, url, &expected.database_id).await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 
 use crate::{
-    control::{context::Control, store::sessions},
+    control::context::Control,
     placement::RingVersion,
     protocol::{cluster::ProxySession, status::ProxyStatus},
     transport::endpoints::Call,
@@ -35,7 +35,7 @@ pub async fn roll_call(
     control: &Control,
     ring_id: &str,
 ) -> Result<Vec<(ProxySession, Result<(), String>)>, crate::protocol::ApiError> {
-    let proxies = sessions::proxies(&control.database.connect().await?, ring_id).await?;
+    let proxies = control.ledger.proxies(ring_id).await?;
     let call = |mut proxy: ProxySession| async move {
         if !proxy.live {
             return (proxy, Err("it has stopped polling".to_owned()));

@@ -10,7 +10,7 @@ use crate::{
     control::{
         context::Control,
         rules::{fault::Fault, pnodes::check_identity},
-        store::members::{self, Members},
+        store::members::Members,
     },
     placement::{Ring, RingVersion},
     protocol::{
@@ -34,7 +34,7 @@ pub struct Shards {
 
 impl Shards {
     pub async fn of(control: &Arc<Control>, ring: Arc<Ring>) -> Result<Self, ApiError> {
-        let members = members::of(&control.database.connect().await?, ring.id()).await?;
+        let members = control.ledger.members(ring.id()).await?;
         Ok(Self { control: Arc::clone(control), ring, members })
     }
 
@@ -72,12 +72,10 @@ impl Shards {
 
     /// Notes a serial without making anyone wait for it. If it is lost, the patrol notes it again.
     fn confirmed(&self, pnode: &str, serial: u64) {
-        let database = self.control.database.clone();
+        let ledger = Arc::clone(&self.control.ledger);
         let expected = self.expected(pnode);
         if serial > expected.serial {
-            tokio::spawn(
-                async move { members::confirm(&database.connect().await?, &expected.database_id, serial).await },
-            );
+            tokio::spawn(async move { ledger.confirm_serial(&expected.database_id, serial).await });
         }
     }
 

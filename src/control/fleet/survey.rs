@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
 use super::{
     abandoned, addresses,
@@ -13,14 +13,14 @@ use super::{
     shards::{self, AT_ONCE, Shards},
 };
 use crate::{
+    clock,
     control::{
-        context::Control,
+        context::{Control, compute},
         rules::{
             fault::Fault,
             kept,
             pnodes::{check_identity, compare, version_seen},
         },
-        store::{claims, rings},
     },
     placement::{Backend, Pnode, coalesce},
     protocol::{
@@ -72,30 +72,13 @@ pub struct Survey {
 
 /// `tidy` also discards unfinished copies, lets kept rows go, and quarantines abandoned addresses.
 pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Survey, ApiError> {
-    // One snapshot: a claim that is not in it can only lead to versions after this ring's.
-    let (head, ring, claimed) = {
-        let snapshot = control.database.snapshot().await?;
-        let head = rings::head_of(&snapshot, name).await?.ok_or_else(|| rings::not_found(name))?;
-        let claims = claims::all(&snapshot).await?.into_iter().filter(|claim| claim.granted);
-        let claimed = coalesce(claims.filter_map(|mut claim| claim.wants.remove(&head.id)).flatten());
-        let ring = match control.rings.find(&(&head).into()) {
-            Some(ring) => ring,
-            None => Arc::new(
-                rings::load(
-                    &snapshot,
-                    &head,
-                    control.rings.last_seen(&head.id).filter(|seen| seen.version() < head.version).as_deref(),
-                    head.version,
-                )
-                .await?,
-            ),
-        };
-        (head, ring, claimed)
-    };
+    let (head, ring, claims) = control.ledger.ring_with_claims(name).await?;
+    let granted = claims.into_iter().filter(|claim| claim.granted);
+    let claimed = coalesce(granted.filter_map(|mut claim| claim.wants.remove(&head.id)).flatten());
     let shards = &Shards::of(control, Arc::clone(&ring)).await?;
     let ring = &*ring;
     let claimed = &claimed;
-    let runs = &tokio::task::block_in_place(|| ring.runs().collect::<Vec<_>>());
+    let runs = &compute(|| ring.runs().collect::<Vec<_>>());
     let sound = head.check_running().is_ok();
     let examine = async |pnode: &str| {
         let found = shards.inspect(pnode, shards::INSPECT_TIMEOUT).await?;
@@ -132,7 +115,7 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
             Err(fault) => _ = unwell.insert(pnode.name.clone(), fault),
         }
     }
-    let now = Timestamp::now();
+    let now = clock::now();
     if tidy && sound {
         let expiries =
             kept::expiries(&well, claimed, now).into_iter().map(|(pnode, ranges)| (pnode, Change::Expire(ranges)));

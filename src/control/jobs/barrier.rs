@@ -13,7 +13,6 @@ use crate::{
     control::{
         fleet::proxies::{AT_ONCE, ask},
         rules::fault::Fault,
-        store::{events, sessions},
     },
     placement::{Backend, RingVersion},
     protocol::{cluster::ProxySession, status::ProxyStatus},
@@ -30,21 +29,22 @@ pub async fn reach(job: &Job, version: RingVersion) -> Result<(), Fault> {
     let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
     loop {
         // The version was committed before this is read, so a proxy that is not listed will start from it.
-        let db = control.database.connect().await.map_err(crate::protocol::ApiError::from)?;
-        let (due, skipped): (Vec<_>, Vec<_>) = sessions::proxies(&db, &job.ring_id)
+        let (due, skipped): (Vec<_>, Vec<_>) = control
+            .ledger
+            .proxies(&job.ring_id)
             .await?
             .into_iter()
             .filter(|proxy| !reached.contains(&proxy.id))
             .partition(|proxy| proxy.live || strict);
         for proxy in skipped.iter().filter(|proxy| awaited.remove(&proxy.id)) {
-            events::append(
-                &db,
-                "proxy_skipped",
-                json!({"ring": job.ring_name, "operation": job.id, "proxy": proxy.id, "version": version}),
-            )
-            .await?;
+            control
+                .ledger
+                .append_event(
+                    "proxy_skipped",
+                    json!({"ring": job.ring_name, "operation": job.id, "proxy": proxy.id, "version": version}),
+                )
+                .await?;
         }
-        drop(db);
 
         let check = |proxy: ProxySession| async move {
             let status = ask(

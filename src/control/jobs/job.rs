@@ -10,19 +10,18 @@ use crate::{
     control::{
         context::Control,
         fleet::shards::Shards,
+        ledger::Transaction,
         rules::{
             claims::{Claim, Wants, blocker},
             fault::Stop,
             operation::{Checkpoint, StopRequest},
         },
         store::{
-            claims,
-            operations::{self, Record},
-            rings::{self, Note, RingRow},
+            operations::Record,
+            rings::{Note, RingRow},
         },
     },
     placement::{Backend, Edit, PointRange, Ring},
-    postgres::Connection,
     protocol::{
         ApiError,
         operation::{OperationId, Tuning},
@@ -44,7 +43,7 @@ pub struct Job {
 
 /// A transaction that holds the ring still, in order to issue its next version.
 pub struct RingChange {
-    pub transaction: Connection,
+    pub transaction: Transaction,
     pub row: RingRow,
     pub ring: Arc<Ring>,
 }
@@ -94,39 +93,32 @@ impl Job {
     }
 
     pub async fn ring_row(&self) -> Result<RingRow, ApiError> {
-        rings::find(&self.control.database.connect().await?, &self.ring_name)
-            .await?
-            .ok_or_else(|| rings::not_found(&self.ring_name))
+        self.control.ledger.ring_row(&self.ring_name).await
     }
 
     pub async fn shards(&self) -> Result<Shards, ApiError> {
         Shards::of(&self.control, self.ring().await?).await
     }
 
-    async fn lock_row(&self, transaction: &Connection) -> Result<(), Stop> {
-        operations::still_owned(transaction, &self.record()).await?.then_some(()).ok_or(Stop::Replaced)
+    async fn lock_row(&self, transaction: &Transaction) -> Result<(), Stop> {
+        transaction.still_owned(&self.record()).await?.then_some(()).ok_or(Stop::Replaced)
     }
 
-    pub async fn begin(&self) -> Result<Connection, Stop> {
-        let transaction = self.control.database.begin().await?;
+    pub async fn begin(&self) -> Result<Transaction, Stop> {
+        let transaction = self.control.ledger.begin().await?;
         self.lock_row(&transaction).await.map(|()| transaction)
     }
 
     pub async fn begin_on_ring(&self) -> Result<RingChange, Stop> {
-        let transaction = self.control.database.begin().await?;
-        let (row, ring) = self.control.lock_ring(&transaction, &self.ring_name).await?.ok_or(Stop::Replaced)?;
+        let transaction = self.control.ledger.begin().await?;
+        let (row, ring) = transaction.lock_ring(&self.ring_name).await?.ok_or(Stop::Replaced)?;
         self.lock_row(&transaction).await.map(|()| RingChange { transaction, row, ring })
     }
 
-    async fn save_checkpoint(&self, transaction: &Connection, checkpoint: &Checkpoint) -> Result<(), Stop> {
-        let taken = operations::save_checkpoint(
-            transaction,
-            &self.record(),
-            checkpoint,
-            &self.meter.progress(),
-            &self.meter.detail(),
-        )
-        .await?;
+    async fn save_checkpoint(&self, transaction: &Transaction, checkpoint: &Checkpoint) -> Result<(), Stop> {
+        let taken = transaction
+            .save_checkpoint(&self.record(), checkpoint, &self.meter.progress(), &self.meter.detail())
+            .await?;
         taken.then_some(()).ok_or(Stop::Replaced)
     }
 
@@ -135,7 +127,7 @@ impl Job {
         (record.turn, record.checkpoint) = (record.turn + 1, checkpoint);
     }
 
-    pub async fn commit(&self, transaction: Connection, checkpoint: Checkpoint) -> Result<(), Stop> {
+    pub async fn commit(&self, transaction: Transaction, checkpoint: Checkpoint) -> Result<(), Stop> {
         self.save_checkpoint(&transaction, &checkpoint).await?;
         transaction.commit().await?;
         self.saved_checkpoint(checkpoint);
@@ -143,7 +135,7 @@ impl Job {
     }
 
     pub async fn save(&self, checkpoint: Checkpoint) -> Result<(), Stop> {
-        self.commit(self.control.database.begin().await?, checkpoint).await
+        self.commit(self.control.ledger.begin().await?, checkpoint).await
     }
 
     pub async fn commit_version(
@@ -155,14 +147,9 @@ impl Job {
     ) -> Result<Arc<Ring>, Stop> {
         let RingChange { transaction, row, ring } = change;
         self.save_checkpoint(&transaction, &checkpoint).await?;
-        let next = rings::advance(
-            &transaction,
-            &row,
-            &ring,
-            edit,
-            Note { summary, operation: Some(self.id), author: &self.record().author() },
-        )
-        .await?;
+        let next = transaction
+            .advance(&row, &ring, edit, Note { summary, operation: Some(self.id), author: &self.record().author() })
+            .await?;
         transaction.commit().await?;
         self.saved_checkpoint(checkpoint);
         Ok(self.control.rings.put(next))
@@ -178,19 +165,16 @@ impl Job {
         let mut queued = false;
         loop {
             // While it must wait, it only looks, and takes no lock.
-            let mut waits_for = if queued {
-                blocker(&claims::all(&self.control.database.connect().await?).await?, self.id, &wants)
-            } else {
-                None
-            };
+            let mut waits_for =
+                if queued { blocker(&self.control.ledger.claims().await?, self.id, &wants) } else { None };
             if waits_for.is_none() {
                 let transaction = self.begin().await?;
-                let queue = claims::lock(&transaction).await?;
+                let queue = transaction.lock_claims().await?;
                 if queue.contains(&Claim { operation: self.id, wants: wants.clone(), granted: true }) {
                     return Ok(());
                 }
                 waits_for = blocker(&queue, self.id, &wants);
-                claims::put(&transaction, self.id, &wants, waits_for.is_none()).await?;
+                transaction.put_claim(self.id, &wants, waits_for.is_none()).await?;
                 transaction.commit().await?;
                 queued = true;
             }

@@ -7,13 +7,13 @@ use itertools::Itertools;
 use super::{barrier, job::Job, moves};
 use crate::{
     control::{
+        context::compute,
         fleet::{pulse, shards::INSPECT_TIMEOUT},
         rules::{
             fault::{Fault, Stop},
             operation::{Checkpoint, Stage},
             transitions::{to_owners, widened},
         },
-        store::{claims, members},
     },
     placement::{Backend, Edit, PointRange, Ring, RingVersion, coalesce, planner, reshape, without},
     protocol::{
@@ -50,7 +50,7 @@ pub async fn run(job: &Job, version: RingVersion, resize: Option<u32>) -> Result
 
 async fn release(job: &Job, checkpoint: Checkpoint) -> Result<(), Stop> {
     let transaction = job.begin().await?;
-    claims::release(&transaction, job.id).await?;
+    transaction.release_claim(job.id).await?;
     job.commit(transaction, checkpoint).await
 }
 
@@ -68,13 +68,9 @@ pub async fn enrol(job: &Job, version: RingVersion) -> Result<(), Stop> {
 }
 
 async fn resize_to(job: &Job, count: usize) -> Result<(), Stop> {
-    let cuts = |ring: &Ring| tokio::task::block_in_place(|| reshape::cuts_to_grow(ring, count));
+    let cuts = |ring: &Ring| compute(|| reshape::cuts_to_grow(ring, count));
     let groups = |ring: &Ring| {
-        if ring.vnode_count() > count {
-            tokio::task::block_in_place(|| reshape::groups_to_shrink(ring, count))
-        } else {
-            vec![]
-        }
+        if ring.vnode_count() > count { compute(|| reshape::groups_to_shrink(ring, count)) } else { vec![] }
     };
     let touched = |ring: &Ring| {
         widened(
@@ -113,7 +109,7 @@ async fn resize_to(job: &Job, count: usize) -> Result<(), Stop> {
             change.ring.vnode_count(),
             change.ring.vnode_count() + edit.upserts.len() - edit.removed.len()
         );
-        claims::release(&change.transaction, job.id).await?;
+        change.transaction.release_claim(job.id).await?;
         job.commit_version(change, edit, &summary, job.checkpoint()).await?;
     }
 }
@@ -190,12 +186,10 @@ async fn retire(job: &Job) -> Result<(), Stop> {
     let change = job.begin_on_ring().await?;
     let mut header = (**change.ring.header()).clone();
     header.pnodes.retain(|pnode| !leaving.contains(&pnode.name));
-    members::keep_only(
-        &change.transaction,
-        &job.ring_id,
-        &header.pnodes.iter().map(|pnode| pnode.name()).collect_vec(),
-    )
-    .await?;
+    change
+        .transaction
+        .keep_members(&job.ring_id, &header.pnodes.iter().map(|pnode| pnode.name()).collect_vec())
+        .await?;
     job.commit_version(change, Edit { header: Some(header), ..Edit::default() }, &summary, job.checkpoint())
         .await
         .map(drop)

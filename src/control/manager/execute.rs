@@ -14,7 +14,6 @@ use crate::{
             fault::{Fault, Stop},
             operation::Work,
         },
-        store::{claims, operations, rings},
     },
     protocol::{
         ApiError, Code,
@@ -53,7 +52,7 @@ pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
 }
 
 async fn take_up(control: &Arc<Control>, id: OperationId, epoch: i64) -> Result<Option<Job>, ApiError> {
-    let record = operations::get(&control.database.connect().await?, id).await;
+    let record = control.ledger.operation(id).await;
     match record {
         Ok(record) if record.shown.epoch == epoch => Job::new(control, record).await.map(Some),
         Err(error) if error.code != Code::NotFound => Err(error),
@@ -114,14 +113,7 @@ fn next_command(job: &Job, code: HoldCode, pnode: Option<&str>) -> String {
 }
 
 async fn publish(job: &Job, advanced: bool) -> Result<(), ApiError> {
-    operations::report(
-        &job.control.database.connect().await?,
-        &job.record(),
-        &job.meter.progress(),
-        &job.meter.detail(),
-        advanced,
-    )
-    .await
+    job.control.ledger.report(&job.record(), &job.meter.progress(), &job.meter.detail(), advanced).await
 }
 
 async fn report(job: Arc<Job>) {
@@ -149,20 +141,14 @@ async fn stop(job: &Job, state: OperationState, detail: &str, held: Option<Held>
         fraction: if done { 1.0 } else { progress.fraction },
         ..progress
     };
-    operations::save_checkpoint(&transaction, &record, &record.checkpoint, &progress, detail).await?;
-    operations::stop(&transaction, job.id, state, detail, held).await?;
+    transaction.save_checkpoint(&record, &record.checkpoint, &progress, detail).await?;
     if record.checkpoint.wave.is_none()
         && !record.checkpoint.keeps_claim
         && !matches!(record.work, Work::Recover { .. })
     {
-        claims::release(&transaction, job.id).await?;
+        transaction.release_claim(job.id).await?;
     }
-    match record.work {
-        Work::Topology { .. } | Work::Clone { .. } if done => rings::settle(&transaction, &job.ring_id).await?,
-        Work::Delete if done => rings::delete(&transaction, &job.ring_id).await?,
-        _ => {}
-    }
-    operations::announce(&transaction, job.id, &format!("operation_{state}")).await?;
+    transaction.stop(&record, state, detail, held).await?;
     transaction.commit().await?;
     tracing::info!(operation = job.id.0, %state, detail);
     Ok(())

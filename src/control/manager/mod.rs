@@ -1,7 +1,7 @@
 //! Keeps this process's session, does the primary's duties if it is elected, and runs the operations
 //! that it is given. Each loop polls, and a notification only wakes it early.
 
-mod execute;
+pub mod execute;
 mod operations;
 mod patrol;
 pub mod session;

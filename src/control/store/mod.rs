@@ -34,7 +34,7 @@ pub(crate) static SCHEMA: Schema = Schema {
     serves_read_only: false,
 };
 
-type Stored<T> = Result<T, ApiError>;
+pub type Stored<T> = Result<T, ApiError>;
 
 fn unreadable(column: &str) -> ApiError {
     Code::Unavailable.because(format!("a later release wrote the {column} of this record; upgrade this control"))

@@ -55,7 +55,7 @@ impl CurrentRing {
     }
 
     pub async fn lock(control: &Control, transaction: &Connection, name: &str) -> Result<Self, ApiError> {
-        let (row, ring) = control.lock_ring(transaction, name).await?.ok_or_else(|| rings::not_found(name))?;
+        let (row, ring) = control.rings.lock(transaction, name).await?.ok_or_else(|| rings::not_found(name))?;
         Self::of(transaction, row, ring).await
     }
 

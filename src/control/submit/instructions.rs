@@ -24,7 +24,7 @@ pub enum Instruction {
 type Decision = (OperationState, Option<StopRequest>, Tuning, &'static str);
 
 /// `None` if the record is as asked already.
-fn decide(record: &Record, instruction: Instruction) -> Result<Option<Decision>, ApiError> {
+pub fn decide(record: &Record, instruction: Instruction) -> Result<Option<Decision>, ApiError> {
     use OperationState::*;
     let state = record.shown.state;
     let tuning = record.shown.tuning;

@@ -5,7 +5,6 @@ use crate::{
     postgres::{Connection, DbError},
 };
 
-/// Entries in order of point, each with its id.
 pub async fn first(db: &Connection, range: PointRange, limit: u32) -> Result<Vec<(Point, i64)>, DbError> {
     let sql = "SELECT point, id FROM changes WHERE point BETWEEN $1 AND $2 ORDER BY point LIMIT $3";
     let rows = db.query(sql, &[&range.start.to_bigint(), &range.end.to_bigint(), &i64::from(limit)]).await?;

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use tokio_postgres::Row;
 
-use super::{STALE_ATTEMPTS, Store, fence_keeps_changing};
+use super::shard_state::{STALE_ATTEMPTS, Store, fence_keeps_changing};
 use crate::{
     placement::{Point, coalesce},
     protocol::{

@@ -2,32 +2,22 @@
 //! or transaction checks the stamp of the copy that it went by.
 
 pub mod arrivals;
-pub mod changes;
+mod changes;
 mod listing;
 mod objects;
 pub mod pulse;
 pub mod replaced;
 pub mod rows;
+pub mod session;
 mod shard_state;
+pub mod state_tables;
 pub mod tokens;
-pub mod transfers;
+mod transfers;
 
 use std::time::Duration;
 
-use arc_swap::{ArcSwap, ArcSwapOption};
-
-use super::state::ShardState;
-use crate::{
-    postgres::{Database, Schema},
-    protocol::{ApiError, Code, pulse::Pulse},
-};
-
-/// How often a statement is tried again because the fence that it went by was out of date.
-pub const STALE_ATTEMPTS: usize = 4;
-
-pub fn fence_keeps_changing() -> ApiError {
-    Code::Unavailable.because("its fence keeps changing")
-}
+pub use self::shard_state::{STALE_ATTEMPTS, Store, fence_keeps_changing};
+use crate::postgres::Schema;
 
 pub(crate) static SCHEMA: Schema = Schema {
     name: "ringway_shard",
@@ -44,16 +34,3 @@ pub(crate) static SCHEMA: Schema = Schema {
     patience: Duration::from_secs(9),
     serves_read_only: true,
 };
-
-pub struct Store {
-    pub database: Database,
-    last_seen: ArcSwap<ShardState>,
-    /// The stamp and the pulse of a database that is quarantined, and has not stored that yet.
-    unstored_quarantine: ArcSwapOption<(i64, Pulse)>,
-}
-
-impl Store {
-    pub fn new(database: Database) -> Self {
-        Self { database, last_seen: ArcSwap::default(), unstored_quarantine: ArcSwapOption::empty() }
-    }
-}

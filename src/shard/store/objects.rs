@@ -7,7 +7,7 @@ use itertools::Itertools;
 use jiff::Timestamp;
 use tokio_postgres::types::ToSql;
 
-use super::Store;
+use super::shard_state::Store;
 use crate::{
     placement::Key,
     postgres::{Connection, DbError},

@@ -42,32 +42,47 @@ impl Digest {
     }
 
     pub fn add_stored(&mut self, row: &Stored) {
-        self.add(row.point(), row.0.get(1), [2, 3, 4, 5].map(|at| row.0.get(at)), row.0.get(6));
+        self.add(
+            row.point,
+            row.object.modified,
+            [&row.account, &row.bucket, &row.name, &row.object.etag],
+            &row.object.doc,
+        );
     }
 }
 
-/// A row as PostgreSQL gave it, valid or not.
-pub struct Stored(tokio_postgres::Row);
+/// A row as the database gave it, valid or not.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub point: Point,
+    pub account: String,
+    pub bucket: String,
+    pub name: String,
+    pub object: Object,
+}
 
 impl Stored {
-    pub fn point(&self) -> Point {
-        Point::from_bigint(self.0.get(0))
+    /// `None` for a row that came without its document.
+    fn of(row: &tokio_postgres::Row) -> Option<Self> {
+        let doc = Bytes::copy_from_slice(row.get::<_, Option<&[u8]>>(6)?);
+        let object = Object { etag: row.get(5), modified: row.get(1), doc };
+        Some(Self {
+            point: Point::from_bigint(row.get(0)),
+            account: row.get(2),
+            bucket: row.get(3),
+            name: row.get(4),
+            object,
+        })
     }
 
     pub fn key(&self) -> Result<Key, ApiError> {
-        Key::new(self.0.get(2), self.0.get(3), self.0.get(4))
-            .map_err(|error| Code::Internal.because(format!("the row at point {} is damaged: {error}", self.point())))
-    }
-
-    pub fn row(&self) -> Result<Row, ApiError> {
-        Ok(Row {
-            key: self.key()?,
-            object: Object { etag: self.0.get(5), modified: self.0.get(1), doc: Bytes::copy_from_slice(self.0.get(6)) },
-        })
+        Key::new(&self.account, &self.bucket, &self.name)
+            .map_err(|error| Code::Internal.because(format!("the row at point {} is damaged: {error}", self.point)))
     }
 }
 
 /// Some rows, and the last point that they cover if they are not all that was asked for.
+#[derive(Debug)]
 pub struct Found {
     pub rows: Vec<Stored>,
     pub cut_after: Option<Point>,
@@ -79,8 +94,8 @@ impl Found {
         range.after(self.cut_after?).map(PointRange::start)
     }
 
-    pub fn valid_rows(&self) -> Result<Vec<Row>, ApiError> {
-        self.rows.iter().map(Stored::row).collect()
+    pub fn valid_rows(self) -> Result<Vec<Row>, ApiError> {
+        self.rows.into_iter().map(|row| Ok(Row { key: row.key()?, object: row.object })).collect()
     }
 }
 
@@ -99,9 +114,8 @@ macro_rules! bounded {
 
 fn found(rows: Vec<tokio_postgres::Row>, max_rows: usize) -> Found {
     let given = rows.len();
-    let rows: Vec<_> =
-        rows.into_iter().take_while(|row| row.get::<_, Option<&[u8]>>(6).is_some()).map(Stored).collect();
-    Found { cut_after: rows.last().map(Stored::point).filter(|_| given >= max_rows || rows.len() < given), rows }
+    let rows: Vec<_> = rows.into_iter().map_while(|row| Stored::of(&row)).collect();
+    Found { cut_after: rows.last().map(|row| row.point).filter(|_| given >= max_rows || rows.len() < given), rows }
 }
 
 pub async fn in_range(db: &Connection, range: PointRange, max_rows: u32) -> Result<Found, DbError> {
@@ -158,7 +172,6 @@ pub async fn try_lock_purge(transaction: &Connection) -> Result<bool, DbError> {
     Ok(transaction.one("SELECT pg_try_advisory_xact_lock($1)", &[&locks::PURGE]).await?.get(0))
 }
 
-/// Deletes the first rows of `range`. Gives their number, and the point to go on from if there were any.
 pub async fn delete_some(db: &Connection, range: PointRange, max_rows: u32) -> Result<(u32, Option<Point>), DbError> {
     let sql = "WITH gone AS (
             DELETE FROM objects WHERE ctid = ANY(ARRAY(

@@ -1,38 +1,35 @@
-//! The identity and the fence, as stored. Writers share one advisory lock and a change takes it
-//! alone, so once a change has committed, no write that went by the old fence can.
+//! A process's copy of its database's identity and fence, and the one way to change them.
 
 use std::sync::Arc;
 
-use itertools::{EitherOrBoth, Itertools};
-use tokio_postgres::{Row, types::Json};
+use arc_swap::{ArcSwap, ArcSwapOption};
 
-use super::{Store, arrivals, pulse};
+use super::session::{Session, Storage};
 use crate::{
-    placement::{Point, PointRange, RingVersion},
-    postgres::{Connection, locks},
-    protocol::{
-        ApiError, Code,
-        fence::{Fence, Interval, RangeStatus},
-        pulse::Pulse,
-        shard::{Identity, Membership},
-    },
+    postgres::Database,
+    protocol::{ApiError, Code, pulse::Pulse},
     shard::state::{Contents, ShardState},
 };
 
-fn interval(row: &Row) -> Result<Interval, ApiError> {
-    let unknown = |_| Code::Internal.because("the fence has a state from a later release; upgrade this shard");
-    let status = RangeStatus {
-        state: row.get::<_, &str>("hold").parse().map_err(unknown)?,
-        mode: row.get::<_, &str>("mode").parse().map_err(unknown)?,
-        version: RingVersion::from_bigint(row.get("version")),
-        copy: row.get::<_, Option<i64>>("copy").map(RingVersion::from_bigint),
-        brake_ms: row.get::<_, i32>("brake_ms") as u16,
-        until: row.get("until"),
-    };
-    Ok(Interval { range: PointRange::from_bigints(row.get("first_point"), row.get("last_point")), status })
+/// How often a statement is tried again because the fence that it went by was out of date.
+pub const STALE_ATTEMPTS: usize = 4;
+
+pub fn fence_keeps_changing() -> ApiError {
+    Code::Unavailable.because("its fence keeps changing")
 }
 
-impl Store {
+pub struct Store<D = Database> {
+    pub database: D,
+    last_seen: ArcSwap<ShardState>,
+    /// The stamp and the pulse of a database that is quarantined, and has not stored that yet.
+    unstored_quarantine: ArcSwapOption<(i64, Pulse)>,
+}
+
+impl<D: Storage> Store<D> {
+    pub fn new(database: D) -> Self {
+        Self { database, last_seen: ArcSwap::default(), unstored_quarantine: ArcSwapOption::empty() }
+    }
+
     /// The state that this process last read. It may be out of date, so each statement checks its stamp.
     pub fn last_seen(&self) -> Arc<ShardState> {
         self.with_quarantine(self.last_seen.load_full())
@@ -58,40 +55,20 @@ impl Store {
     }
 
     /// As of the connection's next snapshot.
-    pub async fn shard_state(&self, db: &Connection) -> Result<Arc<ShardState>, ApiError> {
+    pub async fn shard_state(&self, db: &D::Session) -> Result<Arc<ShardState>, ApiError> {
         self.stored_state(db).await.map(|stored| self.with_quarantine(stored))
     }
 
-    pub async fn stored_state(&self, db: &Connection) -> Result<Arc<ShardState>, ApiError> {
+    pub async fn stored_state(&self, db: &D::Session) -> Result<Arc<ShardState>, ApiError> {
         let seen = self.last_seen.load_full();
-        let rows = db
-            .query("SELECT * FROM identity LEFT JOIN fences ON stamp <> $1 ORDER BY first_point", &[&seen.stamp])
-            .await?;
-        let first = rows.first().ok_or_else(|| {
-            Code::Unavailable
-                .because("the database has lost its identity; drop the schema ringway_shard to start it afresh")
-        })?;
-        if first.get::<_, i64>("stamp") == seen.stamp {
-            return Ok(seen);
-        }
-        let member: Option<Json<Membership>> =
-            first.try_get("member").map_err(|error| Code::Internal.because(error.to_string()))?;
-        let identity = Identity {
-            database_id: first.get("database_id"),
-            member: member.map(|member| member.0),
-            serial: first.get::<_, i64>("serial") as u64,
-            quarantined: first.get("quarantined"),
-        };
-        let stored = rows.iter().filter(|row| row.get::<_, Option<i64>>("first_point").is_some());
-        let fence = stored.map(interval).collect::<Result<Vec<_>, _>>()?.try_into()?;
-        let shard_state = Arc::new(ShardState { stamp: first.get("stamp"), identity, fence });
+        let Some(shard_state) = db.state_unless(seen.stamp).await?.map(Arc::new) else { return Ok(seen) };
         self.last_seen.store(Arc::clone(&shard_state));
         Ok(shard_state)
     }
 
     /// Holds the fence still until the transaction ends.
-    pub async fn pin(&self, transaction: &Connection) -> Result<Arc<ShardState>, ApiError> {
-        transaction.execute("SELECT pg_advisory_xact_lock_shared($1)", &[&locks::FENCE]).await?;
+    pub async fn pin(&self, transaction: &D::Session) -> Result<Arc<ShardState>, ApiError> {
+        transaction.share_fence().await?;
         self.shard_state(transaction).await
     }
 
@@ -101,101 +78,17 @@ impl Store {
         decide: impl FnOnce(&ShardState, &Contents) -> Result<ShardState, ApiError>,
     ) -> Result<Arc<ShardState>, ApiError> {
         let transaction = self.database.begin().await?;
-        transaction
-            .script(&format!("SET LOCAL lock_timeout = '500ms'; SELECT pg_advisory_xact_lock({})", locks::FENCE))
-            .await?;
+        let contents = transaction.lock_fence().await?;
         let old = self.stored_state(&transaction).await?;
-        let row = transaction.one("SELECT EXISTS (SELECT FROM replaced), latest FROM pulse", &[]).await?;
-        let contents = Contents { has_replaced: row.get(0), pulse: pulse::column(&row, "latest")? };
         let mut new = decide(&self.with_quarantine(Arc::clone(&old)), &contents)?;
         if new == *old {
             return Ok(old);
         }
         new.stamp = fastrand::i64(1..);
-        let Identity { member, serial, quarantined, .. } = &new.identity;
-        let sql = "UPDATE identity SET member = $1, serial = $2, quarantined = $3, stamp = $4,
-            witnessed = CASE WHEN member->'ring_id' = $1::jsonb->'ring_id' THEN witnessed ELSE 0 END";
-        transaction.execute(sql, &[&member.as_ref().map(Json), &(*serial as i64), quarantined, &new.stamp]).await?;
-        save_fence(&transaction, &old.fence, &new.fence).await?;
+        transaction.save_state(&old, &new).await?;
         transaction.commit().await?;
         let new = Arc::new(new);
         self.last_seen.store(Arc::clone(&new));
         Ok(new)
     }
-
-    /// The highest ring version that it has been shown.
-    pub async fn witnessed(&self, db: &Connection) -> Result<RingVersion, ApiError> {
-        Ok(RingVersion::from_bigint(db.one("SELECT witnessed FROM identity", &[]).await?.get(0)))
-    }
-
-    pub async fn witness(&self, db: &Connection, ring_id: &str, version: RingVersion) -> Result<(), ApiError> {
-        let sql = "UPDATE identity SET witnessed = $2 WHERE member->>'ring_id' = $1 AND witnessed < $2";
-        db.execute(sql, &[&ring_id, &version.to_bigint()]).await?;
-        Ok(())
-    }
-
-    pub async fn warnings(&self, db: &Connection) -> Result<Vec<String>, ApiError> {
-        let sql = "SELECT current_setting('fsync') = 'off', current_setting('synchronous_commit') = 'off',
-            EXISTS (SELECT FROM pg_stat_replication)
-                AND (current_setting('synchronous_standby_names') = ''
-                    OR current_setting('synchronous_commit') = 'local'),
-                   EXISTS (SELECT FROM pg_stat_replication WHERE state IS NULL
-                       AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE active_pid = pid))";
-        let found = db.one(sql, &[]).await?;
-        let warnings = [
-            "fsync is off, so a power cut can lose acknowledged writes",
-            "synchronous_commit is off, so a crash can lose acknowledged writes",
-            "its standbys are asynchronous, so a failover can lose acknowledged writes",
-            "its role cannot see how far its standbys have come, so a move purges its source without waiting for them; \
-             GRANT pg_read_all_stats to the role",
-        ];
-        Ok(warnings
-            .iter()
-            .enumerate()
-            .filter(|(at, _)| found.get(*at))
-            .map(|(_, warning)| warning.to_string())
-            .collect())
-    }
-}
-
-async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Result<(), ApiError> {
-    let mut gone = vec![];
-    let mut added = Vec::<&Interval>::new();
-    for pair in old.intervals().iter().merge_join_by(new.intervals(), |old, new| old.range.start.cmp(&new.range.start))
-    {
-        if !matches!(pair, EitherOrBoth::Both(old, new) if old == new) {
-            let (old, new) = pair.left_and_right();
-            gone.extend(old.map(|old| old.range.start.to_bigint()));
-            added.extend(new);
-        }
-    }
-    macro_rules! column {
-        ($value:expr) => {
-            &added.iter().copied().map::<_, fn(&Interval) -> _>($value).collect_vec()
-        };
-    }
-    let served = added.iter().filter(|it| it.status.state.serves()).flat_map(|it| old.within(it.range));
-    let arrived = served.filter(|was| !was.status.state.serves()).map(|was| was.range).collect_vec();
-    if !arrived.is_empty() {
-        arrivals::add(transaction, &arrived).await?;
-    }
-    transaction.execute("DELETE FROM fences WHERE first_point = ANY($1)", &[&gone]).await?;
-    let sql = "INSERT INTO fences SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::text[], $4::text[], \
-               $5::bigint[], $6::bigint[], $7::integer[], $8::timestamptz[])";
-    transaction
-        .execute(
-            sql,
-            &[
-                column!(|it| Point::to_bigint(it.range.start)),
-                column!(|it| Point::to_bigint(it.range.end)),
-                column!(|it| <&str>::from(it.status.state)),
-                column!(|it| <&str>::from(it.status.mode)),
-                column!(|it| it.status.version.to_bigint()),
-                column!(|it| it.status.copy.map(RingVersion::to_bigint)),
-                column!(|it| i32::from(it.status.brake_ms)),
-                column!(|it| it.status.until),
-            ],
-        )
-        .await?;
-    Ok(())
 }

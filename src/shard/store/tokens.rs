@@ -7,8 +7,8 @@ use crate::{
 };
 
 /// One copy of one range.
-#[derive(Clone, Copy)]
-pub struct CopyId(i64, i64);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CopyId(pub i64, pub i64);
 
 impl CopyId {
     pub fn new(range: PointRange, copy: RingVersion) -> Self {
@@ -22,7 +22,6 @@ pub async fn of_source(db: &Connection, CopyId(start, copy): CopyId) -> Result<T
     db.one(sql, &[&start, &copy]).await.map(|row| Token { lineage: row.get(0), round: row.get(1) })
 }
 
-/// On the source: takes the next token, and says so, if its own is still the one that it showed.
 pub async fn swap(transaction: &Connection, id: CopyId, swap: TokenSwap) -> Result<bool, DbError> {
     if of_source(transaction, id).await? != swap.shown {
         return Ok(false);
@@ -42,7 +41,6 @@ pub async fn of_target(db: &Connection, CopyId(start, copy): CopyId) -> Result<V
         .collect())
 }
 
-/// On the target: keeps what the source has shown, and the tokens offered to it since. It can take no other.
 pub async fn remember(
     transaction: &Connection,
     CopyId(start, copy): CopyId,

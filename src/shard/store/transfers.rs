@@ -1,7 +1,7 @@
 //! How far each incoming copy has come.
 
 use crate::{
-    placement::{Point, PointRange},
+    placement::{Point, PointRange, RingVersion},
     postgres::{Connection, DbError},
     protocol::{
         ApiError, Code,
@@ -9,7 +9,6 @@ use crate::{
     },
 };
 
-/// Waits for its turn, and gives the stage and what is left of it.
 pub async fn lock_progress(transaction: &Connection, step: &Step) -> Result<(Stage, PointRange), ApiError> {
     // The transaction stays open while the source is asked.
     transaction.script("SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '12s'").await?;
@@ -44,4 +43,17 @@ pub async fn sweep(db: &Connection) -> Result<(), DbError> {
         db.execute(&sql, &[]).await?;
     }
     Ok(())
+}
+
+/// Once a copy has caught up, `next_point` says how far it is confirmed. One that has no tokens had a
+/// shard of protocol 1 at one end, which may not have recorded that, so all of it counts.
+pub async fn confirmed(db: &Connection) -> Result<Vec<(RingVersion, PointRange)>, DbError> {
+    let sql = "SELECT copy, first_point, CASE
+                WHEN (first_point, copy) IN (SELECT first_point, copy FROM target_tokens) THEN next_point ELSE $1 END
+            FROM transfers WHERE stage = $2";
+    let rows = db.query(sql, &[&i64::MAX, &<&str>::from(Stage::CatchUp)]).await?;
+    Ok(rows
+        .iter()
+        .map(|row| (RingVersion::from_bigint(row.get(0)), PointRange::from_bigints(row.get(1), row.get(2))))
+        .collect())
 }

@@ -1,12 +1,10 @@
 //! Drives the steps of a wave's copies on their targets, at the operation's pace.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
+use tokio::time::Instant;
 
 use crate::{
     control::{

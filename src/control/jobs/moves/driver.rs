@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::{copy, targets, webhook};
 use crate::{
     control::{
+        context::compute,
         fleet::shards::{INSPECT_TIMEOUT, Shards},
         jobs::{barrier, job::Job},
         metrics::{MOVE_PHASES, READ_ONLY_SECONDS},
@@ -17,7 +18,6 @@ use crate::{
             step::{Action, Effect, Mover, Seen, Task, is_timed, step},
             wave::{Leg, Wave},
         },
-        store::{claims, moves, sessions},
     },
     placement::{Backend, Ring, coalesce, planner::Move, without},
     protocol::{
@@ -39,9 +39,9 @@ pub async fn run(job: &Job, plan: impl Fn(&Ring) -> Vec<Move>) -> Result<(), Sto
     'plan: loop {
         job.check_stop_requested()?;
         let ring = job.ring().await?;
-        let planned = tokio::task::block_in_place(|| plan(&ring));
+        let planned = compute(|| plan(&ring));
         let change = job.begin().await?;
-        let done = moves::plan(&change, job.id, &ring, &planned).await?;
+        let done = change.plan_moves(job.id, &ring, &planned).await?;
         job.meter.set_moves(done, done + planned.len() as u64);
         job.commit(change, job.checkpoint()).await?;
         if planned.is_empty() {
@@ -159,11 +159,8 @@ async fn drive(job: &Job, mut wave: Wave) -> Result<(), Stop> {
 impl Driver<'_> {
     async fn check_before(&self, wave: &Wave, mover: Mover) -> Result<(), Stop> {
         if let Some(needed) = self.topology.min_proxies {
-            let live = sessions::proxies(&self.job.control.database.connect().await?, &self.job.ring_id)
-                .await?
-                .iter()
-                .filter(|proxy| proxy.live)
-                .count();
+            let live =
+                self.job.control.ledger.proxies(&self.job.ring_id).await?.iter().filter(|proxy| proxy.live).count();
             if live < needed as usize {
                 return Err(Fault::transient(format!("{live} proxies are live, and min_proxies is {needed}")).into());
             }
@@ -224,13 +221,10 @@ impl Driver<'_> {
         let change = job.begin_on_ring().await?;
         let (mut wave, edit) = wave.entering(phase, &change.ring);
         wave.frozen_at = wave.frozen_at.or((phase == Phase::ReadOnly).then_some(change.row.now));
-        moves::set_phase(
-            &change.transaction,
-            job.id,
-            &wave.vnodes(&change.ring).map(|(_, vnode)| vnode.entry.id).collect_vec(),
-            phase,
-        )
-        .await?;
+        change
+            .transaction
+            .set_phase(job.id, &wave.vnodes(&change.ring).map(|(_, vnode)| vnode.entry.id).collect_vec(), phase)
+            .await?;
         job.commit_version(
             change,
             edit,
@@ -262,10 +256,9 @@ impl Driver<'_> {
             None => checkpoint.mismatches = 0,
         }
         let change = job.begin().await?;
-        moves::set_phase(&change, job.id, &wave.vnodes(&ring).map(|(_, vnode)| vnode.entry.id).collect_vec(), phase)
-            .await?;
+        change.set_phase(job.id, &wave.vnodes(&ring).map(|(_, vnode)| vnode.entry.id).collect_vec(), phase).await?;
         if !checkpoint.keeps_claim {
-            claims::release(&change, job.id).await?;
+            change.release_claim(job.id).await?;
         }
         job.meter.end_wave(if fault.is_none() { wave.size() } else { 0 });
         job.commit(change, checkpoint).await?;
