@@ -28,7 +28,8 @@ mod postgres;
 mod proxy;
 #[cfg(feature = "cli")]
 mod shard;
-#[cfg(all(test, feature = "cli"))]
+#[cfg(test)]
+#[cfg(feature = "cli")]
 mod simulation;
 
 #[cfg(feature = "cli")]

@@ -140,12 +140,14 @@ impl Book {
     }
 }
 
+type History = Vec<(Arc<Ring>, String)>;
+
 #[derive(Clone)]
 pub struct MemoryLedger {
     book: Arc<Mutex<Book>>,
     turn: Arc<tokio::sync::Mutex<()>>,
     /// Every version with its summary, oldest first.
-    pub history: Arc<Mutex<Vec<(Arc<Ring>, String)>>>,
+    pub history: Arc<Mutex<History>>,
     serials: Arc<Mutex<BTreeMap<String, u64>>>,
     proxies: usize,
 }

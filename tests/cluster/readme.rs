@@ -52,7 +52,7 @@ fn follow_the_readme(unprivileged: bool) {
         .map(|rest| rest.split("```").next().unwrap())
         .find(|block| block.starts_with("curl"))
         .unwrap();
-    let script = script.replace("target/release/ringway", &*RINGWAY).replace(":7001", &format!(":{}", port + 1));
+    let script = script.replace("target/release/ringway", &RINGWAY).replace(":7001", &format!(":{}", port + 1));
     let said = Ran::of(
         Command::new("sh")
             .args(["-ec", &script])
