@@ -232,7 +232,7 @@ impl Endpoints {
             self.credentials.bearer().filter(|_| call.with_token).map(|bearer| (header::AUTHORIZATION, bearer)),
         );
 
-        let mut sender = pool.connection().await.map_err(|why| Code::Unavailable.because(why))?;
+        let mut sender = pool.connection().await.map_err(|unsent| Code::Unavailable.because(unsent.0))?;
         let broken = |error: &dyn std::error::Error| {
             Code::OutcomeUnknown.because(with_advice(format!("{url} did not finish its answer: {}", explain(error))))
         };

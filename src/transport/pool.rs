@@ -9,7 +9,10 @@ use hyper::{body::Body, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 
-use super::{credentials::Credentials, stream::Origin};
+use super::{
+    credentials::Credentials,
+    stream::{DialError, Origin},
+};
 use crate::protocol::explain;
 
 /// A write sent just as the server closes an idle connection has an unknown outcome. So we reuse a
@@ -55,8 +58,8 @@ where
         Self { origin: Origin::new(url), credentials, idle: Idle::default() }
     }
 
-    /// A connection that is ready for a request. On failure nothing has been sent.
-    pub async fn connection(&self) -> Result<http1::SendRequest<B>, String> {
+    /// A connection that is ready for a request.
+    pub async fn connection(&self) -> Result<http1::SendRequest<B>, DialError> {
         while let Some(mut sender) = self.idle.take(Instant::now()) {
             if sender.is_ready()
                 || tokio::time::timeout(REUSE_WITHIN / 10, sender.ready()).await.is_ok_and(|ready| ready.is_ok())
@@ -67,9 +70,10 @@ where
         Box::pin(self.connect()).await
     }
 
-    async fn connect(&self) -> Result<http1::SendRequest<B>, String> {
+    async fn connect(&self) -> Result<http1::SendRequest<B>, DialError> {
         let stream = self.origin.dial(&self.credentials).await?;
-        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(|error| explain(&error))?;
+        let (sender, connection) =
+            http1::handshake(TokioIo::new(stream)).await.map_err(|error| DialError(explain(&error)))?;
         tokio::spawn(connection);
         Ok(sender)
     }

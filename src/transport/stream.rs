@@ -15,6 +15,11 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
+/// No connection was made, so nothing was sent and the caller may try again.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct DialError(pub String);
+
 /// The server that a URL names.
 pub(crate) struct Origin {
     pub url: String,
@@ -45,7 +50,7 @@ impl Origin {
         TcpStream::connect((&*self.host, self.port)).await
     }
 
-    pub async fn dial(&self, credentials: &Credentials) -> Result<Stream, String> {
+    pub async fn dial(&self, credentials: &Credentials) -> Result<Stream, DialError> {
         let connect = async {
             let socket = self.connect().await?;
             socket.set_nodelay(true)?;
@@ -58,9 +63,11 @@ impl Origin {
         };
         let connected: std::io::Result<_> =
             tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        connected.map_err(|error| match error.kind() {
-            std::io::ErrorKind::InvalidData => with_advice(format!("TLS with {} failed: {error}", self.url)),
-            _ => format!("cannot connect to {}: {error}", self.url),
+        connected.map_err(|error| {
+            DialError(match error.kind() {
+                std::io::ErrorKind::InvalidData => with_advice(format!("TLS with {} failed: {error}", self.url)),
+                _ => format!("cannot connect to {}: {error}", self.url),
+            })
         })
     }
 }

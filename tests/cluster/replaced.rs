@@ -110,8 +110,8 @@ fn min_age_holds_young_entries_back_and_pages_of_large_documents_miss_none() {
     for spelling in ["min-age", "minage", "minAge"] {
         assert_eq!(listed(&format!("{spelling}=7d")).is(200).json()["replaced"].as_array().unwrap().len(), 3);
     }
-    for age in ["soon", ""] {
-        assert!(listed(&format!("min_age={age}")).fails(400, "bad_request").contains("length of time"));
+    for age in ["min_age=soon", "min_age=", "min-age=", "minAge"] {
+        assert!(listed(age).fails(400, "bad_request").contains("length of time"));
     }
     assert!(listed("marker=null").fails(400, "bad_request").contains("next_marker"));
 

@@ -30,7 +30,8 @@ pub struct Page {
 
 /// An unset shell variable must not lift the guard on what a collector frees.
 fn refuse_blank_age(query: &str) -> Result<(), ApiError> {
-    if form_urlencoded::parse(query.as_bytes()).any(|(name, value)| name == "min_age" && value.is_empty()) {
+    let is_age = |name: &str| name.replace(['-', '_'], "").eq_ignore_ascii_case("minage");
+    if form_urlencoded::parse(query.as_bytes()).any(|(name, value)| is_age(&name) && value.is_empty()) {
         return Err(Code::BadRequest.because("`min_age` is empty; give a length of time such as 7d, or leave it out"));
     }
     Ok(())

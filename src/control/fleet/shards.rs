@@ -19,7 +19,7 @@ use crate::{
         fence::RangeCommand,
         shard::{Change, Confirmed, Directive, Expected, Inspect, Inspection},
     },
-    transport::stream::Origin,
+    transport::stream::{DialError, Origin},
 };
 
 pub const AT_ONCE: usize = 64;
@@ -198,7 +198,7 @@ impl Shards {
     }
 }
 
-pub async fn accepts_connections(control: &Control, urls: &[String]) -> Result<(), String> {
+pub async fn accepts_connections(control: &Control, urls: &[String]) -> Result<(), DialError> {
     let dials = urls
         .iter()
         .map(|url| Box::pin(async move { Origin::new(url).dial(&control.clients.credentials).await.map(drop) }));

@@ -33,7 +33,7 @@ pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
     loop {
         let outcome = match take_up(&control, id, epoch).await {
             Ok(None) => return,
-            Err(error) => Err(error.message),
+            Err(error) => Err(error.into()),
             Ok(Some(job)) => {
                 let job = Arc::new(job);
                 let outcome = attempt(&job, std::mem::take(&mut first)).await;
@@ -61,7 +61,7 @@ async fn take_up(control: &Arc<Control>, id: OperationId, epoch: i64) -> Result<
 }
 
 /// An error is a transient fault.
-async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), String> {
+async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), Fault> {
     let work = async {
         if first {
             restored::halt_if_restored(&job.control, &job.ring_name).await?;
@@ -89,7 +89,7 @@ async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), String> {
         Err(Stop::Fault(fault)) => {
             job.meter.say(format!("waiting: {}", fault.message));
             _ = publish(job, false).await;
-            Err(fault.message)
+            Err(fault)
         }
         // The manager starts it again if it is still ours.
         _ => Ok(()),

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::{ApiError, Code, operation::HoldCode};
 
 /// Something that went wrong, and whether it takes a person.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
 pub struct Fault {
     /// `None` if waiting may mend it.
     pub hold: Option<HoldCode>,

@@ -26,7 +26,7 @@ use crate::{
         },
         view::View,
     },
-    transport::yield_to_ready_tasks,
+    transport::{stream::DialError, yield_to_ready_tasks},
 };
 
 fn point(ring: &Ring, head: &Parts) -> Result<Point, ApiError> {
@@ -71,7 +71,7 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
             Err(refusal) => (refusal, true),
             Ok(()) => match send(proxy, &view, upstream, &mut outgoing).await {
                 Ok(response) => return Ok(response),
-                Err(Failure::Unsent(why)) => (Refusal::Unavailable(why), false),
+                Err(Failure::Unsent(why)) => (Refusal::Unavailable(why.0), false),
                 Err(Failure::Final(error)) => return Err(error),
             },
         };
@@ -91,7 +91,7 @@ pub struct Outgoing<'a> {
 }
 
 pub enum Failure {
-    Unsent(String),
+    Unsent(DialError),
     Final(ApiError),
 }
 

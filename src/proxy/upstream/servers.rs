@@ -16,7 +16,7 @@ use crate::{
     proxy::context::Proxy,
     transport::{
         pool::Idle,
-        stream::{Origin, Stream},
+        stream::{DialError, Origin, Stream},
     },
 };
 
@@ -77,9 +77,9 @@ impl Servers {
         _ = self.preferred.compare_exchange(origin, (origin + 1) % self.origins.len(), Relaxed, Relaxed);
     }
 
-    pub async fn dial(&self, proxy: &Proxy) -> Result<Box<Link>, String> {
+    pub async fn dial(&self, proxy: &Proxy) -> Result<Box<Link>, DialError> {
         let first = self.preferred.load(Relaxed);
-        let mut why = String::new();
+        let mut why = DialError("it has no address".into());
         for origin in (0..self.origins.len()).map(|offset| (first + offset) % self.origins.len()) {
             match self.origins[origin].dial(&proxy.server.credentials).await {
                 Ok(stream) => {
