@@ -12,7 +12,10 @@ mod storm;
 mod weather;
 mod world;
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use self::world::{Scale, Violation};
 use crate::sabotage::{REMOVED, Safeguard};
@@ -28,9 +31,14 @@ fn every_seed_keeps_the_promises_and_ends_its_operations() {
     let seeds = setting("SEED").map_or(0..setting("SEEDS").unwrap_or(500), |seed| seed..seed + 1);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let add = |totals: [u64; 6], counts: [u64; 6]| std::array::from_fn(|at| totals[at] + counts[at]);
+    let failures = AtomicU64::new(0);
     let run = |seed| match storm::run(seed, SMALL) {
         Ok(tally) => tally.counts,
-        Err(violation) => panic!("{violation:?}; replay it with SEED={seed} make simulate"),
+        Err(violation) => {
+            println!("{violation:?}; replay it with SEED={seed} make simulate");
+            assert!(failures.fetch_add(1, Relaxed) < 20, "too many seeds fail to go on");
+            [0; 6]
+        }
     };
     let totals = std::thread::scope(|scope| {
         let shares = (0..threads).map(|thread| seeds.clone().skip(thread).step_by(threads));
@@ -40,6 +48,7 @@ fn every_seed_keeps_the_promises_and_ends_its_operations() {
     println!(
         "seeds {seeds:?}: commits, rollbacks, copies made again, recoveries, writes, late commands refused: {totals:?}"
     );
+    assert_eq!(failures.into_inner(), 0, "seeds have failed");
     assert!(seeds.count() < 500 || totals.iter().all(|total| *total > 0));
 }
 

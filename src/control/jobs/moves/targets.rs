@@ -23,10 +23,6 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-async fn inspect(shards: &Shards, wave: &Wave) -> Result<BTreeMap<String, Inspection>, Fault> {
-    shards.inspect_all(&wave.legs.iter().map(|leg| &*leg.to).unique().collect_vec(), TIMEOUT).await
-}
-
 /// Before the commit, a target that refuses because it has gone back needs no person, only a new copy.
 pub async fn explain(shards: &Shards, wave: &Wave, task: Task, fault: Fault) -> Fault {
     let is_refusal = matches!(fault.hold, Some(HoldCode::FenceMismatch | HoldCode::ForeignIdentity));
@@ -35,7 +31,8 @@ pub async fn explain(shards: &Shards, wave: &Wave, task: Task, fault: Fault) -> 
     if !is_refusal || !is_for_target || wave.phase >= Phase::Committed {
         return fault;
     }
-    let found = match inspect(shards, wave).await {
+    let both_ends = wave.legs.iter().flat_map(|leg| [&*leg.from, &leg.to]).unique().collect_vec();
+    let found = match shards.inspect_all(&both_ends, TIMEOUT).await {
         Ok(found) => found,
         // The next attempt meets the refusal again, if it is a lasting one.
         Err(silence) if silence.hold.is_none() => return silence,
@@ -50,14 +47,23 @@ pub async fn explain(shards: &Shards, wave: &Wave, task: Task, fault: Fault) -> 
         let Inspection { identity, fence, .. } = &found[&leg.to];
         identity.current().is_none() || fence.within(leg.range).any(|interval| is_behind(interval.status))
     };
-    wave.legs.iter().find(has_forgotten).map_or(fault, |leg| {
-        Fault::lost_copy(format!("the database of pnode {} has lost commits, so {} is copied again", leg.to, leg.range))
-    })
+    if let Some(Leg { to, range, .. }) = wave.legs.iter().find(has_forgotten) {
+        return Fault::lost_copy(format!("the database of pnode {to} has lost commits, so {range} is copied again"));
+    }
+    // A command that arrived late has since put back what a target lost, so the refusal no longer shows.
+    let is_copying = |pnode: &String, leg: &Leg| {
+        found[pnode].fence.within(leg.range).all(|interval| interval.status.copy == Some(wave.copy))
+    };
+    if wave.legs.iter().all(|leg| is_copying(&leg.from, leg) && is_copying(&leg.to, leg)) {
+        return Fault::lost_copy(format!("{}, so it is copied again", fault.message));
+    }
+    fault
 }
 
 /// The ranges that the targets and all their standbys have, which their sources may purge.
 pub async fn secured(shards: &Shards, wave: &Wave) -> Result<Vec<PointRange>, Fault> {
-    let found = match inspect(shards, wave).await {
+    let targets = wave.legs.iter().map(|leg| &*leg.to).unique().collect_vec();
+    let found = match shards.inspect_all(&targets, TIMEOUT).await {
         Err(fault) if fault.hold.is_none() => return Ok(vec![]),
         found => found?,
     };
