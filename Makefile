@@ -20,7 +20,7 @@ test: test-packages
 	cargo test --locked
 
 test-packages:
-	@$(NEED) postgresql curl openssl nginx-light haproxy pgbouncer prometheus chromium-driver
+	@$(NEED) postgresql curl openssl nginx-light haproxy pgbouncer prometheus chromium-driver libnss-wrapper
 
 demo:
 	@$(NEED) postgresql
@@ -36,7 +36,8 @@ simulate:
 
 chaos:
 	@$(NEED) postgresql
-	CHAOS_SECONDS=$${CHAOS_SECONDS:-1800} CHAOS_CUTOVERS=$${CHAOS_CUTOVERS:-1000} cargo test --locked --test cluster chaos -- --nocapture
+	CHAOS_SECONDS=$${CHAOS_SECONDS:-1800} CHAOS_CUTOVERS=$${CHAOS_CUTOVERS:-1000} CHAOS_NAMED_WITHIN=15 \
+		cargo test --locked --test cluster chaos -- --nocapture
 
 upgrade: $(RELEASED)
 	@$(NEED) postgresql

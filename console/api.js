@@ -6,13 +6,14 @@
  * @typedef {{id: string, group: string, primary: boolean, assigned: number[]}} Manager
  * @typedef {{name: string, backend: string, version: number, vnode_count: number, pnodes: Pnode[],
  *   states: Record<string, number>, unwell: Record<string, string>, proxies: ProxySession[]}} Ring
- * @typedef {{trouble: string[], warnings?: string[], rings: Ring[], managers: Manager[], operations: Operation[]}} Health
+ * @typedef {{code: string, severity: string, ring: string | null, subject: string, message: string, remedy: string, since: string}} Finding
+ * @typedef {{findings: Finding[], rings: Ring[], managers: Manager[], operations: Operation[]}} Health
  * @typedef {{moves_total: number, moves_done: number, rows_copied: number, rows_per_second: number,
  *   fraction: number, eta_seconds: number | null}} Progress
  * @typedef {{id: number, ring: string, kind: string, state: string, detail: string, reason: string,
  *   progress: Progress, held: {next_command: string} | null}} Operation
  * @typedef {{seq: number, at: string, kind: string} & Record<string, unknown>} RingEvent
- * @typedef {{name: string, rows: number, bytes: number, requests_per_second: number}} Size
+ * @typedef {{name: string, rows: number, bytes: number, requests_per_second: number, disk_bytes?: number, dead_bytes?: number}} Size
  * @typedef {{vnode: number, pnode: string, state: string}} Slice
  * @typedef {{name: string, before: number, after: number, rows_before: number, rows_after: number}} PlannedPnode
  * @typedef {{ring_version: number, tag?: string, unchanged: boolean, running: number | null, moves: unknown[], rows: number,

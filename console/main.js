@@ -31,8 +31,9 @@ async function choose(ring) {
 async function refreshRing() {
   /** @type {Health} */
   const health = await call("v1/health");
-  const troubles = [...health.trouble, ...(health.warnings ?? [])].slice(0, 8).map((trouble) => say("bad", trouble));
-  show("trouble", ...(troubles.length > 0 ? troubles : [say("good", "All is well.")]));
+  show("trouble", ...views.findings(health.findings));
+  // Control cannot read its database, so the last tables say more than empty ones would.
+  if (health.rings.length === 0 && health.findings.some(({ code }) => code === "database_unreachable")) return;
   show("managers", views.managers(health.managers));
   show("ring", ...health.rings.map(({ name }) => element("option", {}, name)));
   unfinished = health.operations;

@@ -3,10 +3,22 @@
 import { count, element, say, size, swatch, table } from "./dom.js";
 import { STATE_COLOURS, colourOf } from "./picture.js";
 
-/** @import { Manager, Operation, Plan, Ring, RingEvent, Size } from "./api.js" */
+/** @import { Finding, Manager, Operation, Plan, Ring, RingEvent, Size } from "./api.js" */
 
 /** @type {Record<string, string[]>} */
 const ORDERS = { running: ["pause", "cancel"], paused: ["resume", "cancel"], held: ["resume", "cancel"] };
+
+/**
+ * @param {Finding[]} list
+ * @returns {HTMLElement[]}
+ */
+export function findings(list) {
+  if (list.length === 0) return [say("good", "All is well.")];
+  return list.flatMap(({ code, severity, ring, message, remedy, since }) => [
+    say("bad", `${severity === "critical" ? "Trouble" : "Warning"}${ring ? ` in ring ${ring}` : ""}: ${message}`),
+    say("quiet", `Next: ${remedy} (${code}, since ${new Date(since).toLocaleTimeString("en-GB")})`),
+  ]);
+}
 
 /**
  * @param {Ring} ring
@@ -32,10 +44,11 @@ export function pnodes(ring, sizes) {
       count(pnode.vnodes),
       `${(pnode.share * 100).toFixed(1)}%`,
       ...(measured ? [count(measured.rows), size(measured.bytes), count(measured.requests_per_second)] : ["", "", ""]),
+      measured?.disk_bytes === undefined ? "" : `${size(measured.disk_bytes)} (${size(measured.dead_bytes ?? 0)} dead)`,
       [pnode.url].flat().join(", "),
     ];
   });
-  return table(["Name", "Health", "Weight", "Vnodes", "Share", "Rows", "Size", "Requests/s", "URL"], rows);
+  return table(["Name", "Health", "Weight", "Vnodes", "Share", "Rows", "Size", "Requests/s", "On disk", "URL"], rows);
 }
 
 /**

@@ -41,7 +41,8 @@ fn ring_data(input: &[u8]) -> bool {
 
 fn upstream_answer(input: &[u8]) -> bool {
     let mut input = BytesMut::from(input);
-    let Ok(Some(mut answer)) = read_answer(&mut input, &http::Method::GET, &mut http::HeaderMap::new()) else {
+    let Ok(Some(mut answer)) = read_answer(&mut input, &http::Method::GET, &mut http::HeaderMap::new(), |_, _| {})
+    else {
         return false;
     };
     while let Ok(Some(data)) = answer.framing.take(&mut input) {

@@ -15,7 +15,7 @@ const ORDERS: [(&str, &str); 4] = [
         "clock+durable+sabotage placement protocol transport postgres client proxy+shard+control cli+fuzzing+simulation",
     ),
     ("control", "rules store ring_cache ledger context metrics fleet jobs submit manager api"),
-    ("proxy", "limits+metrics+traffic context upstream view worker request hold routes serve"),
+    ("proxy", "failures+limits+metrics+traffic context probe+upstream view worker request hold routes serve"),
     ("shard", "metrics+state store directive inspect+batch+source+purge transfer context api"),
 ];
 const ROLES: [&str; 3] = ["control", "proxy", "shard"];

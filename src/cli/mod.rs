@@ -188,5 +188,10 @@ pub fn main() -> ExitCode {
         runtime.shutdown_background();
         result
     });
-    result.map_or_else(|error| output::failure(&error), |()| ExitCode::SUCCESS)
+    match (result, crate::transport::log::finish()) {
+        (Ok(()), _) => ExitCode::SUCCESS,
+        (Err(error), true) => output::failure(&error),
+        // Printing the error would wait for ever.
+        (Err(_), false) => ExitCode::FAILURE,
+    }
 }

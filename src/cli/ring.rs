@@ -145,6 +145,8 @@ async fn show(session: &Session, Show { at_version, vnodes, largest, busiest }: 
             .flat_map(|sizes| &sizes.pnodes)
             .find(|pnode| pnode.name == it.name);
         let [rows, bytes, rate] = figures(measured.map(|pnode| &pnode.size));
+        let disk = measured.and_then(|pnode| pnode.disk);
+        let [on_disk, dead] = disk.map_or_else(Default::default, |disk| [disk.disk_bytes, disk.dead_bytes].map(size));
         [
             it.name.clone(),
             it.weight.to_string(),
@@ -152,11 +154,13 @@ async fn show(session: &Session, Show { at_version, vnodes, largest, busiest }: 
             format!("{:.1}%", it.share * 100.0),
             rows,
             bytes,
+            on_disk,
+            dead,
             rate,
             it.url.list().join(", "),
         ]
     });
-    table(["PNODE", "WEIGHT", "VNODES", "SHARE", "ROWS", "BYTES", "REQUESTS/S", "URL"], rows)?;
+    table(["PNODE", "WEIGHT", "VNODES", "SHARE", "ROWS", "BYTES", "ON DISK", "DEAD", "REQUESTS/S", "URL"], rows)?;
     if let Some(sizes) = sizes.filter(|sizes| !sizes.vnodes.is_empty()) {
         let row = |it: &crate::protocol::ring::VnodeSize| {
             let [rows, bytes, rate] = figures(Some(&it.size));

@@ -163,6 +163,12 @@ pub(super) struct ProxyArguments {
     /// On an http ring, how long a server may stay silent before the request gets 504
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = moment)]
     upstream_timeout: Duration,
+    /// On an http ring, send each write on a new connection, so that none meets one that the server is closing
+    #[arg(long)]
+    fresh_write_connections: bool,
+    /// On an http ring, pass on the client's X-Forwarded-Proto. Use it behind a balancer that sets that
+    #[arg(long)]
+    trust_forwarded_proto: bool,
     /// Serve /status, /refresh, /ready and /metrics here, and not on the data port
     #[arg(long, value_name = "ADDR", value_parser = address)]
     admin_listen: Option<SocketAddr>,
@@ -184,8 +190,9 @@ impl Serving {
     fn start_logging(&self) -> Result<()> {
         let filter = EnvFilter::try_new(format!("refinery_core=warn,tokio_postgres=warn,{}", self.log_level))
             .context("--log-level")?;
+        let log = crate::transport::log::start().context("cannot write the log")?;
         let logger =
-            tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).log_internal_errors(false);
+            tracing_subscriber::fmt().with_env_filter(filter).with_writer(move || log).log_internal_errors(false);
         match self.log_format {
             LogFormat::Json => logger.json().flatten_event(true).init(),
             LogFormat::Text => {
@@ -324,6 +331,8 @@ pub(super) async fn proxy(arguments: ProxyArguments, common: &Common) -> Result<
         ),
         hold_timeout: arguments.hold_timeout,
         upstream_timeout: arguments.upstream_timeout,
+        fresh_write_connections: arguments.fresh_write_connections,
+        trust_forwarded_proto: arguments.trust_forwarded_proto,
     };
     proxy::run(service, admin, settings).await.map_err(Error::msg)
 }

@@ -13,12 +13,13 @@ use crate::{
     client::control::segment,
     protocol::{
         cluster::{Health, ProxyList, ProxySession, RingHealth},
+        finding::FindingCode,
         topology::DEFAULT_RING,
     },
     transport::endpoints::Call,
 };
 
-/// Longer lists are cut, with what is unwell first. `--json` has all of each.
+/// Longer tables are cut, with what is unwell first. `--json` has all of each.
 const ROWS: usize = 8;
 
 #[derive(clap::Subcommand)]
@@ -76,14 +77,30 @@ fn show_ring(RingHealth { ring, states, unwell, proxies }: &RingHealth, in_full:
     and_more(proxies.len(), "proxies")
 }
 
+/// Control could not read its database, so it knows of no ring, manager or operation.
+fn is_blind(health: &Health) -> bool {
+    health.rings.is_empty() && health.findings.iter().any(|found| found.code == FindingCode::DatabaseUnreachable)
+}
+
 fn show(health: &Health, chosen: &str) -> Result<()> {
     if health.trouble.is_empty() && health.warnings.is_empty() {
         line("all is well")?;
     }
-    health.trouble.iter().take(ROWS).try_for_each(|trouble| output::alarm(format_args!("TROUBLE: {trouble}")))?;
-    and_more(health.trouble.len(), "troubles")?;
-    health.warnings.iter().take(ROWS).try_for_each(|warning| output::alarm(format_args!("WARNING: {warning}")))?;
-    and_more(health.warnings.len(), "warnings")?;
+    for found in &health.findings {
+        output::alarm(format_args!(
+            "{}: {}",
+            if found.is_critical() { "TROUBLE" } else { "WARNING" },
+            found.headline()
+        ))?;
+        line(format_args!("  next: {}", found.remedy))?;
+        line(format_args!("  {} of {}, since {}", found.code, found.subject, output::time(found.since)))?;
+    }
+    // A control of protocol 1 gives only text.
+    let mut untyped = health.trouble.iter().filter(|_| health.findings.is_empty());
+    untyped.try_for_each(|trouble| output::alarm(format_args!("TROUBLE: {trouble}")))?;
+    if is_blind(health) {
+        return Ok(());
+    }
     line("")?;
     for ring in health.rings.iter().sorted_by_key(|ring| ring.ring.name != chosen).take(ROWS) {
         show_ring(ring, ring.ring.name == chosen || health.rings.len() == 1)?;
@@ -116,8 +133,9 @@ fn show(health: &Health, chosen: &str) -> Result<()> {
 
 pub(super) async fn status(session: &Session, check: bool) -> Result<()> {
     let health: Health = session.call(Call::get("/v1/health")).await?;
+    let health = Health { ok: health.trouble.is_empty(), ..health };
     session.show(&health, |health| show(health, &session.control.ring))?;
-    if check && !health.trouble.is_empty() {
+    if (check || is_blind(&health)) && !health.trouble.is_empty() {
         bail!("there is trouble: {}", health.trouble[0]);
     }
     let named = &session.control.ring;

@@ -220,6 +220,7 @@ impl Feed {
             last_poll_at: log.last_poll_at,
             last_poll_error: log.last_error.clone(),
             held_writes: held_writes(),
+            failures: vec![],
             pnodes: pnodes
                 .map(|pnode| StatusPnode { name: pnode.name.clone(), url: pnode.urls.clone().into() })
                 .collect(),

@@ -1,11 +1,13 @@
 //! What every part of a control process shares.
 
 use std::{
+    collections::BTreeMap,
     path::PathBuf,
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{
     runtime::{Handle, RuntimeFlavor},
@@ -20,7 +22,7 @@ use super::{
 use crate::{
     placement::Ring,
     postgres::Database,
-    protocol::{ApiError, Code, cluster::Registration},
+    protocol::{ApiError, Code, cluster::Registration, status::Status},
     transport::{endpoints::Clients, shutdown::Shutdown, tasks::Tasks},
 };
 
@@ -49,6 +51,8 @@ pub struct Control {
     pub tasks: Tasks,
     pub is_primary: AtomicBool,
     pub health: Mutex<Result<(), ApiError>>,
+    /// When this manager first and last saw each finding, for those that the primary has not stored.
+    pub first_seen: Mutex<BTreeMap<String, (Timestamp, Timestamp)>>,
     pub shutdown: Shutdown,
 }
 
@@ -69,8 +73,13 @@ impl Control {
             tasks: Tasks::default(),
             is_primary: AtomicBool::default(),
             health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
+            first_seen: Mutex::default(),
             shutdown,
         }
+    }
+
+    pub fn status(&self) -> Status {
+        Status { problems: self.database.problems(), ..Status::of("control", &self.me.id, self.tasks.statuses()) }
     }
 
     pub fn archive(&self, name: &str) -> Result<Archive, ApiError> {

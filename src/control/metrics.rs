@@ -25,6 +25,10 @@ declare! {
         "ringway_control_pnode_unwell", "1 for a pnode that the primary found down, restored or at odds with the ring.",
         &["ring", "pnode"]
     );
+    FINDINGS: GaugeVec = gauge(
+        "ringway_finding", "1 for each finding. A primary has them all, and another manager only its own.",
+        &["code", "severity", "ring", "subject"]
+    );
     PRIMARY: GaugeVec = gauge("ringway_control_primary", "1 if this manager is its group's primary.", &["group"]);
     ASSIGNED: GaugeVec = gauge("ringway_control_assigned_operations", "Operations given to this manager.", &[]);
     RING_VERSION: GaugeVec = gauge("ringway_control_ring_version", "The ring's latest version.", &["ring"]);

@@ -1,116 +1,124 @@
 //! One pooled connection. Every call has a time limit, and a connection goes back to its pool only
-//! if it is known to be idle, outside a transaction and on a server that takes writes.
+//! if it is known to be idle and outside a transaction.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::Duration,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
-use deadpool_postgres::Object;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_postgres::{
-    Row,
+    Client, Row, Statement,
     binary_copy::BinaryCopyInWriter,
-    error::{Severity, SqlState},
+    error::SqlState,
     types::{ToSql, Type},
 };
 
-use crate::protocol::{ApiError, Code, explain};
+use super::{
+    DbError,
+    condition::{COMMITS_WAIT, READ_ONLY},
+    pool::{Pool, Pooled},
+};
+use crate::protocol::{ApiError, Code};
 
 type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub(crate) struct DbError {
-    message: String,
-    state: Option<SqlState>,
-    /// The transaction certainly did not commit.
-    pub aborted: bool,
-}
-
-impl DbError {
-    pub(super) fn unreachable(why: String) -> Self {
-        Self { message: format!("cannot reach PostgreSQL: {why}"), state: None, aborted: true }
-    }
-
-    /// The tables are gone: the database was wiped or replaced.
-    fn lacks_schema(&self) -> bool {
-        [SqlState::UNDEFINED_TABLE, SqlState::UNDEFINED_FUNCTION, SqlState::INVALID_SCHEMA_NAME]
-            .iter()
-            .any(|state| self.state.as_ref() == Some(state))
-    }
-
-    /// A lock that was not free, or a rejection that may concern one row of many.
-    pub fn may_be_one_row(&self) -> bool {
-        [SqlState::LOCK_NOT_AVAILABLE, SqlState::T_R_DEADLOCK_DETECTED]
-            .iter()
-            .any(|state| self.state.as_ref() == Some(state))
-            || ApiError::from(self.clone()).code == Code::Internal
-    }
-}
-
-impl From<tokio_postgres::Error> for DbError {
-    fn from(error: tokio_postgres::Error) -> Self {
-        match error.as_db_error() {
-            // Only the message: the detail may quote a row.
-            Some(db) => Self {
-                message: format!("PostgreSQL: {}", db.message()),
-                state: Some(db.code().clone()),
-                // A pooler that has lost its server reports class 08, and cannot know what the server did.
-                aborted: db.parsed_severity() == Some(Severity::Error)
-                    && !db.code().code().starts_with("08")
-                    && *db.code() != SqlState::T_R_STATEMENT_COMPLETION_UNKNOWN,
-            },
-            None => Self { message: format!("PostgreSQL: {}", explain(&error)), state: None, aborted: false },
-        }
-    }
-}
-
-impl From<DbError> for ApiError {
-    fn from(error: DbError) -> Self {
-        let code = match error.state.as_ref().map(SqlState::code) {
-            Some("53100") => Code::DiskFull,
-            Some(state)
-                if !error.lacks_schema()
-                    && !["08", "25", "40", "53", "55", "57", "58"].iter().any(|class| state.starts_with(class)) =>
-            {
-                Code::Internal
-            }
-            _ => Code::Unavailable,
-        };
-        code.because(error.message)
-    }
-}
+/// How often a slow call asks whether waiting is still of use.
+const RECONSIDER_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Connection {
-    client: Option<Object>,
-    patience: Duration,
+    pool: Arc<Pool>,
+    held: Option<(Pooled, OwnedSemaphorePermit)>,
     in_transaction: AtomicBool,
     /// Set for the length of each call, and left set by one that is dropped or goes wrong.
     spoiled: AtomicBool,
 }
 
 impl Connection {
-    pub(super) fn new(client: Object, patience: Duration) -> Self {
-        Self { client: Some(client), patience, in_transaction: false.into(), spoiled: false.into() }
+    pub(super) async fn from(pool: &Arc<Pool>) -> Result<Self, DbError> {
+        let held = Some(pool.acquire().await?);
+        Ok(Self { pool: Arc::clone(pool), held, in_transaction: false.into(), spoiled: false.into() })
     }
 
-    fn client(&self) -> &Object {
-        self.client.as_ref().expect("only drop takes the client")
+    pub(super) fn pooled(&self) -> &Pooled {
+        &self.held.as_ref().expect("only drop takes it").0
     }
 
-    async fn call<T>(&self, call: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T, DbError> {
+    fn client(&self) -> &Client {
+        &self.pooled().backend.client
+    }
+
+    async fn prepared(&self, sql: &str) -> Result<Statement, tokio_postgres::Error> {
+        self.pooled().backend.prepared(sql).await
+    }
+
+    /// Why a call that has not returned should be waited for no longer.
+    fn reason_to_give_up(&self, is_late: bool) -> Option<String> {
+        let place = || self.pool.dialer.describe(self.pooled().server);
+        if !self.pooled().refuses_writes && self.pool.condition.lock().commits_are_blocked {
+            Some(COMMITS_WAIT.into())
+        } else if !self.pool.is_current(self.pooled()) {
+            Some(format!("the database is no longer at {}", place()))
+        } else {
+            is_late.then(|| format!("PostgreSQL at {} did not answer in time", place()))
+        }
+    }
+
+    /// Notes what an error shows of the database, and words it so.
+    fn interpret(&self, error: tokio_postgres::Error) -> DbError {
+        let mut error = DbError::from(error);
+        if error.is(&SqlState::DISK_FULL) {
+            self.pool.condition.lock().disk_full = Some((Instant::now(), error.message.clone()));
+        } else if error.is(&SqlState::READ_ONLY_SQL_TRANSACTION) {
+            let pooled = self.pooled();
+            pooled.is_read_only.store(!pooled.refuses_writes, Relaxed);
+            error.message = if pooled.refuses_writes { COMMITS_WAIT } else { READ_ONLY }.into();
+        }
+        error
+    }
+
+    async fn call_within<T>(
+        &self,
+        patience: Duration,
+        call: impl Future<Output = Result<T, tokio_postgres::Error>>,
+    ) -> Result<T, DbError> {
         let was_spoiled = self.spoiled.swap(true, Relaxed);
-        let late = |_| DbError { message: "PostgreSQL did not answer in time".into(), state: None, aborted: false };
-        let result = tokio::time::timeout(self.patience, call).await.map_err(late)?.map_err(DbError::from);
-        let spoils = |error: &DbError| {
-            !error.aborted || error.state == Some(SqlState::READ_ONLY_SQL_TRANSACTION) || error.lacks_schema()
+        let mut call = pin!(call);
+        let mut waited = Duration::ZERO;
+        let result = loop {
+            if let Ok(result) = tokio::time::timeout(RECONSIDER_EVERY, &mut call).await {
+                break result.map_err(|error| self.interpret(error));
+            }
+            waited += RECONSIDER_EVERY;
+            if let Some(why) = self.reason_to_give_up(waited >= patience) {
+                return Err(DbError::outcome_unknown(why));
+            }
         };
+        if self.pooled().backend.signals.wait_was_cancelled.load(Relaxed) {
+            return Err(DbError::outcome_unknown("the commit's wait for a synchronous standby was cancelled"));
+        }
+        let spoils = |error: &DbError| !error.aborted || error.lacks_schema();
         self.spoiled.store(was_spoiled || result.as_ref().is_err_and(spoils), Relaxed);
         result
     }
 
+    async fn call<T>(&self, call: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T, DbError> {
+        self.call_within(self.pool.schema.patience, call).await
+    }
+
+    /// Runs one statement for as long as it takes, with settings of its own, and closes the connection.
+    pub async fn maintain(self, settings: &str, sql: &str) -> Result<(), DbError> {
+        self.spoiled.store(true, Relaxed);
+        self.script(&format!("SET statement_timeout = 0; {settings}")).await?;
+        self.call_within(Duration::MAX, self.client().batch_execute(sql)).await
+    }
+
     pub async fn query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>, DbError> {
-        self.call(async { self.client().query(&self.client().prepare_cached(sql).await?, parameters).await }).await
+        self.call(async { self.client().query(&self.prepared(sql).await?, parameters).await }).await
     }
 
     pub async fn first(&self, sql: &str, parameters: Parameters<'_>) -> Result<Option<Row>, DbError> {
@@ -118,11 +126,11 @@ impl Connection {
     }
 
     pub async fn one(&self, sql: &str, parameters: Parameters<'_>) -> Result<Row, DbError> {
-        self.call(async { self.client().query_one(&self.client().prepare_cached(sql).await?, parameters).await }).await
+        self.call(async { self.client().query_one(&self.prepared(sql).await?, parameters).await }).await
     }
 
     pub async fn execute(&self, sql: &str, parameters: Parameters<'_>) -> Result<u64, DbError> {
-        self.call(async { self.client().execute(&self.client().prepare_cached(sql).await?, parameters).await }).await
+        self.call(async { self.client().execute(&self.prepared(sql).await?, parameters).await }).await
     }
 
     /// Statements with no parameters.
@@ -137,7 +145,7 @@ impl Connection {
         rows: impl Iterator<Item = [&'a (dyn ToSql + Sync); N]>,
     ) -> Result<u64, DbError> {
         self.call(async {
-            let sink = self.client().copy_in(&self.client().prepare_cached(sql).await?).await?;
+            let sink = self.client().copy_in(&self.prepared(sql).await?).await?;
             let mut writer = std::pin::pin!(BinaryCopyInWriter::new(sink, types));
             for row in rows {
                 writer.as_mut().write(&row).await?;
@@ -167,20 +175,22 @@ impl Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let Some(client) = self.client.take() else { return };
-        if *self.spoiled.get_mut() {
-            drop(Object::take(client));
-        } else if let (true, Ok(runtime)) = (*self.in_transaction.get_mut(), tokio::runtime::Handle::try_current()) {
-            let abandoned = Self {
-                client: Some(client),
-                patience: self.patience,
-                in_transaction: false.into(),
-                spoiled: true.into(),
-            };
-            runtime.spawn(async move {
-                let clean = abandoned.script("ROLLBACK").await.is_ok();
-                abandoned.spoiled.store(!clean, Relaxed);
-            });
+        let Some((pooled, slot)) = self.held.take() else { return };
+        match (*self.spoiled.get_mut(), *self.in_transaction.get_mut(), tokio::runtime::Handle::try_current()) {
+            (false, false, _) => self.pool.release(Some(pooled)),
+            (false, true, Ok(runtime)) => {
+                let abandoned = Self {
+                    pool: Arc::clone(&self.pool),
+                    held: Some((pooled, slot)),
+                    in_transaction: false.into(),
+                    spoiled: true.into(),
+                };
+                runtime.spawn(async move {
+                    let clean = abandoned.script("ROLLBACK").await.is_ok();
+                    abandoned.spoiled.store(!clean, Relaxed);
+                });
+            }
+            _ => self.pool.release(None),
         }
     }
 }

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use refinery::{Migration, Runner};
 use tokio_postgres::Client;
-use tokio_util::task::AbortOnDropHandle;
 
-use super::{Database, DbError, locks::MIGRATION};
+use super::{Backend, Database, DbError, dial::Wanted, locks::MIGRATION};
 use crate::{
     protocol::explain,
     transport::{Backoff, FailureLog},
 };
+
+/// Migrations are quick, so an attempt that takes longer has met a server that hangs.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Schema {
     pub name: &'static str,
@@ -21,8 +23,6 @@ pub(crate) struct Schema {
     pub settings: &'static str,
     /// How long to wait for any one statement.
     pub patience: Duration,
-    /// A primary that has been made read-only is still used, if it is the only host.
-    pub serves_read_only: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -41,19 +41,19 @@ impl From<tokio_postgres::Error> for MigrateError {
 }
 
 impl Database {
-    async fn direct(&self) -> Result<(Client, AbortOnDropHandle<Result<(), tokio_postgres::Error>>), MigrateError> {
-        let connect =
-            tokio::time::timeout(Duration::from_secs(10), self.target.config.connect(self.target.tls.clone()));
-        let (client, link) =
-            connect.await.map_err(|_| MigrateError::Transient("PostgreSQL did not answer".into()))??;
-        Ok((client, AbortOnDropHandle::new(tokio::spawn(link))))
+    async fn direct(&self) -> Result<Backend, MigrateError> {
+        match self.pool.dialer.dial(Wanted::Primary).await {
+            Ok(dialled) => Ok(dialled.backend),
+            Err(failed) if failed.is_lasting => Err(MigrateError::Unusable(failed.error.message)),
+            Err(failed) => Err(MigrateError::Transient(failed.error.message)),
+        }
     }
 
     /// Behind a pooler in transaction mode, two clients share a server, or one gets several.
     async fn check_sessions(&self, client: &Client) -> Result<(), MigrateError> {
-        let (other, _link) = self.direct().await?;
+        let other = self.direct().await?;
         let mut servers = vec![];
-        for client in [client, &other, client, &other] {
+        for client in [client, &other.client, client, &other.client] {
             servers.push(client.query_typed_one("SELECT pg_backend_pid()", &[]).await?.get::<_, i32>(0));
         }
         if servers[0] != servers[1] && servers[..2] == servers[2..] {
@@ -67,15 +67,26 @@ impl Database {
     }
 
     async fn migrate(&self) -> Result<(), MigrateError> {
-        let (mut client, _link) = self.direct().await?;
-        self.check_sessions(&client).await?;
+        let mut backend = self.direct().await?;
+        let client = &mut backend.client;
+        self.check_sessions(client).await?;
         let encoding: String = client.query_one("SHOW server_encoding", &[]).await?.get(0);
         if !matches!(&*encoding, "UTF8" | "SQL_ASCII") {
             return Err(MigrateError::Unusable(format!(
                 "the database's encoding is {encoding}, which cannot hold every name; create it with ENCODING 'UTF8'"
             )));
         }
-        let name = self.schema.name;
+        let Schema { name, migrations, .. } = self.pool.schema;
+        let migrations: Result<Vec<_>, _> =
+            migrations.iter().map(|(name, sql)| Migration::unapplied(name, sql)).collect();
+        let migrations = migrations.map_err(|error| MigrateError::Unusable(explain(&error)))?;
+        // With nothing to apply this only reads, so a process can start on a database that takes no writes.
+        let applied =
+            client.query(&format!("SELECT checksum FROM {name}.{name}_migrations"), &[]).await.unwrap_or_default();
+        if migrations.iter().all(|ours| applied.iter().any(|row| row.get::<_, &str>(0) == ours.checksum().to_string()))
+        {
+            return Ok(());
+        }
         client
             .batch_execute(&format!(
                 "SET client_min_messages = warning; SET lock_timeout = '10s'; SELECT \
@@ -87,14 +98,10 @@ impl Database {
         }
         client.batch_execute(&format!("SET search_path = {name}")).await?;
 
-        let migrations: Result<Vec<_>, _> =
-            self.schema.migrations.iter().map(|(name, sql)| Migration::unapplied(name, sql)).collect();
-        let mut runner = Runner::new(&migrations.map_err(|error| MigrateError::Unusable(explain(&error)))?)
-            .set_abort_missing(false)
-            .set_grouped(true);
+        let mut runner = Runner::new(&migrations).set_abort_missing(false).set_grouped(true);
         let report = runner
             .set_migration_table_name(format!("{name}_migrations"))
-            .run_async(&mut client)
+            .run_async(client)
             .await
             .map_err(|error| MigrateError::Transient(explain(&error)))?;
         for migration in report.applied_migrations() {
@@ -105,11 +112,12 @@ impl Database {
 
     /// Starts afresh in a database that was wiped or replaced under a running process.
     pub async fn migrate_if_wiped(&self) -> Result<(), String> {
-        let Ok(db) = self.connect().await else { return Ok(()) };
-        let found = db.one("SELECT to_regclass($1) IS NULL", &[&format!("{}_migrations", self.schema.name)]).await;
-        if found.is_ok_and(|row| row.get(0)) {
+        let table = format!("{}_migrations", self.pool.schema.name);
+        let is_wiped = async { self.connect().await?.one("SELECT to_regclass($1) IS NULL", &[&table]).await };
+        // A database that is out of reach has just been waited for, and the caller's next check must not be put off.
+        if self.pool.condition.lock().unreachable.is_none() && is_wiped.await.is_ok_and(|row| row.get(0)) {
             tracing::warn!("the database has lost its tables");
-            self.pool.retain(|_, _| false);
+            self.close_idle(Duration::ZERO);
             self.migrate_when_up().await?;
         }
         Ok(())
@@ -120,7 +128,10 @@ impl Database {
         let mut backoff = Backoff::default();
         let mut failures = FailureLog::default();
         loop {
-            let result = self.migrate().await;
+            let late = || format!("PostgreSQL at {} did not answer in time", self.pool.dialer.describe_primary());
+            let result = tokio::time::timeout(ATTEMPT_TIMEOUT, self.migrate()).await;
+            let result = result.unwrap_or_else(|_| Err(MigrateError::Transient(late())));
+            self.pool.condition.lock().unreachable = result.as_ref().err().map(ToString::to_string);
             match result {
                 Ok(()) => return Ok(()),
                 Err(MigrateError::Unusable(why)) => return Err(why),

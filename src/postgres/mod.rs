@@ -1,22 +1,42 @@
-//! Pools and migrations. A pool never holds a connection to a standby, and of several hosts it uses
-//! only one that takes writes. So after a failover it finds the new primary by itself.
+//! Pools and migrations. A pool never holds a connection to a standby, and of several hosts it
+//! prefers one that takes writes. So after a failover it finds the new primary by itself.
 
+mod backend;
+mod certificates;
+mod check;
+mod condition;
 mod connection;
 mod conninfo;
+mod dial;
+mod error;
+mod keywords;
 pub(crate) mod locks;
 mod migrate;
+mod passfile;
+mod pool;
 mod target;
 mod tls;
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
 
-pub(crate) use connection::{Connection, DbError};
-use deadpool_postgres::{Hook, HookError, Manager, ManagerConfig, Pool, PoolError, Runtime};
+pub(crate) use backend::Backend;
+pub(crate) use connection::Connection;
+pub(crate) use error::DbError;
 pub(crate) use migrate::Schema;
+use parking_lot::Mutex;
 pub(crate) use target::Target;
-use tokio_postgres::config::TargetSessionAttrs;
 
-use crate::transport::metrics::{declare, gauge};
+use self::{
+    dial::{Dialer, Wanted},
+    pool::Pool,
+};
+use crate::{
+    protocol::finding::Problem,
+    transport::metrics::{declare, gauge},
+};
 
 declare! {
     POOL: GaugeVec = gauge(
@@ -24,76 +44,49 @@ declare! {
     );
 }
 
+const CHECK_LISTENER_EVERY: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub(crate) struct Database {
-    pool: Pool,
-    target: Target,
-    schema: &'static Schema,
+    pool: Arc<Pool>,
+    /// Every pool of this process for the same database.
+    pools: Arc<Mutex<Vec<Weak<Pool>>>>,
+}
+
+/// One connection to a server that takes writes, outside any pool.
+pub(crate) async fn connect_once(target: Target) -> Result<Backend, DbError> {
+    Dialer::new(target).dial(Wanted::Writable).await.map(|dialled| dialled.backend).map_err(|failed| failed.error)
 }
 
 impl Database {
-    pub fn new(mut target: Target, schema: &'static Schema, pool_size: usize) -> Self {
-        let has_one_host = target.config.get_hosts().len().max(target.config.get_hostaddrs().len()) == 1;
-        let takes_read_only = schema.serves_read_only && has_one_host;
-        target.config.target_session_attrs(if takes_read_only {
-            TargetSessionAttrs::Any
-        } else {
-            TargetSessionAttrs::ReadWrite
-        });
-        Self::pooled(target, schema, pool_size, false)
+    pub fn new(target: Target, schema: &'static Schema, pool_size: usize) -> Self {
+        let pool = Pool::new(Dialer::new(target), Arc::default(), schema, pool_size, Wanted::Primary);
+        Self { pools: Arc::new(Mutex::new(vec![Arc::downgrade(&pool)])), pool }
     }
 
     /// The same database through any host that answers, a standby included.
     pub fn any_host(&self) -> Self {
-        let mut target = self.target.clone();
-        target.config.target_session_attrs(TargetSessionAttrs::Any);
-        Self::pooled(target, self.schema, 2, true)
+        self.with_own_pool(2, Wanted::Any)
     }
 
     /// The same database, through one connection that nothing else uses.
     pub fn reserved(&self) -> Self {
-        Self::pooled(self.target.clone(), self.schema, 1, false)
+        self.with_own_pool(1, Wanted::Primary)
     }
 
-    fn pooled(target: Target, schema: &'static Schema, size: usize, takes_standby: bool) -> Self {
-        // Settings go in a statement, because PgBouncer refuses them as start-up options.
-        let configure = Hook::async_fn(move |client, _| {
-            Box::pin(async move {
-                let settings = format!(
-                    "SET search_path = {}; SET default_transaction_isolation = 'read committed'; SET jit = off; {}",
-                    schema.name, schema.settings
-                );
-                let configure = async {
-                    client.batch_execute(&settings).await?;
-                    client.query_typed_one("SELECT pg_is_in_recovery()", &[]).await
-                };
-                let configured = tokio::time::timeout(Duration::from_secs(5), configure).await;
-                let is_standby: bool = configured
-                    .map_err(|_| HookError::message("it did not answer"))?
-                    .map_err(HookError::Backend)?
-                    .get(0);
-                if is_standby && !takes_standby { Err(HookError::message("it is a standby")) } else { Ok(()) }
-            })
-        });
-        let pool =
-            Pool::builder(Manager::from_config(target.config.clone(), target.tls.clone(), ManagerConfig::default()))
-                .max_size(size)
-                .runtime(Runtime::Tokio1)
-                .wait_timeout(Some(Duration::from_secs(2)))
-                .create_timeout(Some(Duration::from_secs(6)))
-                .post_create(configure)
-                .build()
-                .expect("the pool has a runtime");
-        Self { pool, target, schema }
+    fn with_own_pool(&self, size: usize, wanted: Wanted) -> Self {
+        let Pool { dialer, condition, schema, .. } = &*self.pool;
+        let pool = Pool::new(Arc::clone(dialer), Arc::clone(condition), schema, size, wanted);
+        self.pools.lock().push(Arc::downgrade(&pool));
+        Self { pool, pools: Arc::clone(&self.pools) }
+    }
+
+    fn close_idle(&self, unused_for: Duration) {
+        self.pools.lock().iter().filter_map(Weak::upgrade).for_each(|pool| pool.close_idle(unused_for));
     }
 
     pub async fn connect(&self) -> Result<Connection, DbError> {
-        match self.pool.get().await {
-            Ok(client) => Ok(Connection::new(client, self.schema.patience)),
-            Err(PoolError::Backend(error)) => Err(DbError::unreachable(crate::protocol::explain(&error))),
-            Err(PoolError::PostCreateHook(HookError::Message(why))) => Err(DbError::unreachable(why.into())),
-            Err(error) => Err(DbError::unreachable(error.to_string())),
-        }
+        Connection::from(&self.pool).await
     }
 
     pub async fn begin(&self) -> Result<Connection, DbError> {
@@ -109,28 +102,33 @@ impl Database {
         Ok(connection)
     }
 
-    /// Calls `heard` once it is listening and for each notification, until the connection fails.
+    /// Calls `heard` once it is listening and for each notification, until the connection fails or the database moves.
     pub async fn listen(&self, channel: &str, heard: impl Fn()) -> Result<(), DbError> {
-        let (client, mut link) = self.target.config.connect(self.target.tls.clone()).await?;
-        let hear = async {
-            while let Some(message) = std::future::poll_fn(|context| link.poll_message(context)).await {
-                message?;
+        let dialer = &self.pool.dialer;
+        let dialled = dialer.dial(Wanted::Primary).await.map_err(|failed| failed.error)?;
+        let Backend { client, signals, .. } = &dialled.backend;
+        while dialer.is_current(dialled.server, Wanted::Primary) {
+            // Saying it again shows that the connection is alive.
+            let listening =
+                tokio::time::timeout(CHECK_LISTENER_EVERY, client.batch_execute(&format!("LISTEN {channel}"))).await;
+            listening.map_err(|_| DbError::not_started("PostgreSQL did not answer in time"))??;
+            heard();
+            while tokio::time::timeout(CHECK_LISTENER_EVERY, signals.notified.notified()).await.is_ok()
+                && !client.is_closed()
+            {
                 heard();
             }
-            Ok(())
-        };
-        tokio::try_join!(hear, async { client.batch_execute(&format!("LISTEN {channel}")).await.map(|()| heard()) })?;
+        }
         Ok(())
     }
 
+    /// What `check` and recent errors have shown.
+    pub fn problems(&self) -> Vec<Problem> {
+        self.pool.condition.lock().problems(Instant::now())
+    }
+
     pub fn update_metrics(&self) {
-        let status = self.pool.status();
-        for (state, count) in [
-            ("idle", status.available),
-            ("busy", status.size.saturating_sub(status.available)),
-            ("waiting", status.waiting),
-            ("limit", status.max_size),
-        ] {
+        for (state, count) in self.pool.counts() {
             POOL.with_label_values(&[state]).set(count as f64);
         }
     }

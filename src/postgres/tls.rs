@@ -1,158 +1,153 @@
 //! How well a connection to PostgreSQL is protected. Options, variables and files under
-//! `~/.postgresql` mean what they do to libpq. Protection that we cannot give is refused by name.
+//! `~/.postgresql` mean what they do to libpq. The files are read again when they change.
 
 use std::{
-    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use rustls::{
-    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::WebPkiSupportedAlgorithms,
-    pki_types::{CertificateDer, ServerName, UnixTime},
-    server::ParsedCertificate,
+    ClientConfig, SupportedProtocolVersion,
+    sign::{CertifiedKey, SingleCertAndKey},
+    version::{TLS12, TLS13},
 };
 use tokio_postgres::config::SslMode;
+use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::transport::tls::{TlsFiles, provider};
+use super::{
+    certificates::{Verifier, public_key},
+    conninfo::Options,
+};
+use crate::transport::{
+    reload::{Reloading, Source},
+    tls::{TlsFiles, certificates, provider},
+};
 
-/// Each option that asks for protection which we lack, its variable, and the values that ask for none.
-const UNSUPPORTED: [(&str, &str, &[&str]); 8] = [
-    ("sslcrl", "PGSSLCRL", &[]),
-    ("sslcrldir", "PGSSLCRLDIR", &[]),
-    ("sslcertmode", "PGSSLCERTMODE", &["allow"]),
-    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION", &["TLSv1", "TLSv1.1", "TLSv1.2"]),
-    ("gssencmode", "PGGSSENCMODE", &["disable", "prefer"]),
-    ("require_auth", "PGREQUIREAUTH", &[]),
-    ("requirepeer", "PGREQUIREPEER", &[]),
-    // A service file may set any of the others.
-    ("service", "PGSERVICE", &[]),
-];
+const SYSTEM_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 pub(super) struct Protection {
-    pub mode: SslMode,
-    pub client: ClientConfig,
+    /// What to try on each address, in turn.
+    pub attempts: &'static [SslMode],
+    /// TLS starts with no request for it.
+    pub is_direct: bool,
+    client: Reloading<Settings>,
 }
 
-/// Takes the options that it reads out of `options`. No error quotes a value, which may be part of a password.
-pub(super) fn protection(
-    options: &mut BTreeMap<String, String>,
-    variable: &dyn Fn(&str) -> Option<String>,
-    home: Option<&Path>,
-) -> Result<Protection, String> {
-    let mut take = |option: &str, name: &str| options.remove(option).or_else(|| variable(name));
-    for (option, name, harmless) in UNSUPPORTED {
-        if take(option, name).is_some_and(|value| !value.is_empty() && !harmless.contains(&&*value)) {
-            return Err(format!("ringway cannot do what {option} (or {name}) asks for, and won't connect without it"));
-        }
-    }
-    let mut file = |option, name| take(option, name).filter(|file| !file.is_empty()).map(PathBuf::from);
-    let root = file("sslrootcert", "PGSSLROOTCERT");
-    let certificate = file("sslcert", "PGSSLCERT");
-    let key = file("sslkey", "PGSSLKEY");
-    let trusts_system = root.as_deref() == Some(Path::new("system"));
-    let mode = take("sslmode", "PGSSLMODE")
-        .or_else(|| variable("PGREQUIRESSL").filter(|flag| flag.starts_with('1')).map(|_| "require".into()))
-        .unwrap_or_else(|| if trusts_system { "verify-full" } else { "prefer" }.into());
-    let negotiation = match &*mode {
-        "disable" => SslMode::Disable,
-        "allow" | "prefer" => SslMode::Prefer,
-        "require" | "verify-ca" | "verify-full" => SslMode::Require,
-        _ => {
-            return Err(
-                "sslmode (or PGSSLMODE) must be disable, allow, prefer, require, verify-ca or verify-full".into()
-            );
-        }
-    };
-    if trusts_system && mode != "verify-full" {
-        return Err(format!(
-            "sslmode={mode} is too weak for sslrootcert=system, which anyone can get a certificate from; use verify-full"
-        ));
-    }
-
-    // Where TLS is optional, libpq goes on without it if these files don't fit the server.
-    let usual = |name: &str| {
-        Some(home?.join(".postgresql").join(name)).filter(|file| negotiation == SslMode::Require && file.exists())
-    };
-    let authority = root.or_else(|| usual("root.crt")).filter(|_| !trusts_system && negotiation != SslMode::Disable);
-    if mode.starts_with("verify") && authority.is_none() && !trusts_system {
-        return Err(format!(
-            "sslmode={mode} needs a root certificate, and there is no ~/.postgresql/root.crt; give sslrootcert=FILE, or \
-             sslrootcert=system with verify-full"
-        ));
-    }
-    if let Some(list) = usual("root.crl").filter(|_| authority.is_some() || trusts_system) {
-        return Err(format!(
-            "ringway cannot check the revocations in {}, and won't connect without that",
-            list.display()
-        ));
-    }
-    let identity = match certificate.or_else(|| usual("postgresql.crt")).filter(|_| negotiation != SslMode::Disable) {
-        Some(certificate) => {
-            Some((certificate, key.or_else(|| usual("postgresql.key")).ok_or("sslcert needs sslkey")?))
-        }
-        None => None,
-    };
-
-    let files = TlsFiles { identity, authority, require_client_certificate: false };
-    let mut client = files.client()?;
-    if mode != "verify-full" {
-        let roots = files.authority.is_some().then(|| files.roots()).transpose()?;
-        let algorithms = provider().signature_verification_algorithms;
-        client.dangerous().set_certificate_verifier(Arc::new(AnyName { roots, algorithms }));
-    }
-    Ok(Protection { mode: negotiation, client })
+struct Settings {
+    files: TlsFiles,
+    /// With `sslrootcert=system`, the file whose change shows that the roots have changed.
+    system_roots: Option<PathBuf>,
+    checks_name: bool,
+    sends_name: bool,
+    versions: Vec<&'static SupportedProtocolVersion>,
 }
 
-/// libpq's modes below `verify-full`: the name is not checked, and the chain only if there are roots.
-#[derive(Debug)]
-struct AnyName {
-    roots: Option<Arc<RootCertStore>>,
-    algorithms: WebPkiSupportedAlgorithms,
+impl Source for Settings {
+    type Value = ClientConfig;
+    const NAME: &str = "the database's certificates";
+
+    fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.files.files().chain(&self.system_roots)
+    }
+
+    fn read(&self) -> Result<ClientConfig, String> {
+        let roots = match (&self.files.authority, &self.system_roots) {
+            (Some(file), _) => Some((certificates(file)?, file.display().to_string())),
+            (None, Some(_)) => Some((rustls_native_certs::load_native_certs().certs, "the system's roots".into())),
+            (None, None) => None,
+        };
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_protocol_versions(&self.versions)
+            .map_err(|_| "ssl_min_protocol_version is above ssl_max_protocol_version")?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier::new(roots, self.checks_name)));
+        let mut client = match self.files.pair()? {
+            None => builder.with_no_client_auth(),
+            // rustls's own check of the pair refuses a certificate of version 1.
+            Some((chain, key)) => {
+                let key = provider().key_provider.load_private_key(key).map_err(|error| self.files.bad_pair(error))?;
+                if key.public_key().as_deref() != public_key(&chain[0]).ok() {
+                    return Err(self.files.bad_pair(rustls::InconsistentKeys::KeyMismatch.into()));
+                }
+                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key))))
+            }
+        };
+        client.enable_sni = self.sends_name;
+        client.alpn_protocols = vec![b"postgresql".into()];
+        // A resumed session would skip the check against roots that may have changed.
+        client.resumption = rustls::client::Resumption::disabled();
+        Ok(client)
+    }
 }
 
-impl ServerCertVerifier for AnyName {
-    fn verify_server_cert(
-        &self,
-        leaf: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        if let Some(roots) = &self.roots {
-            rustls::client::verify_server_cert_signed_by_trust_anchor(
-                &ParsedCertificate::try_from(leaf)?,
-                roots,
-                chain,
-                now,
-                self.algorithms.all,
-            )?;
+impl Protection {
+    pub fn new(options: &Options, home: Option<&Path>) -> Result<Self, String> {
+        let get = |name| options.get(name).map(String::as_str);
+        let trusts_system = get("sslrootcert") == Some("system");
+        let mode = get("sslmode").unwrap_or(if trusts_system { "verify-full" } else { "prefer" });
+        let attempts: &[_] = match mode {
+            "disable" => &[SslMode::Disable],
+            "allow" => &[SslMode::Disable, SslMode::Require],
+            "prefer" => &[SslMode::Prefer, SslMode::Disable],
+            "require" | "verify-ca" | "verify-full" => &[SslMode::Require],
+            _ => {
+                return Err(
+                    "sslmode (or PGSSLMODE) must be disable, allow, prefer, require, verify-ca or verify-full".into()
+                );
+            }
+        };
+        if trusts_system && mode != "verify-full" {
+            return Err(format!(
+                "sslmode={mode} is too weak for sslrootcert=system, which anyone can get a certificate from; use verify-full"
+            ));
         }
-        Ok(ServerCertVerified::assertion())
+        let is_required = attempts == [SslMode::Require];
+        let is_direct = get("sslnegotiation") == Some("direct");
+        if is_direct && !is_required {
+            return Err(format!("sslmode={mode} is too weak for sslnegotiation=direct; use require or verify-full"));
+        }
+
+        let usual = |name: &str| Some(home?.join(".postgresql").join(name)).filter(|file| file.exists());
+        let file = |option, name| get(option).map(PathBuf::from).or_else(|| usual(name)).filter(|_| mode != "disable");
+        let authority = file("sslrootcert", "root.crt").filter(|_| !trusts_system);
+        if mode.starts_with("verify") && authority.is_none() && !trusts_system {
+            return Err(format!(
+                "sslmode={mode} needs a root certificate, and there is no ~/.postgresql/root.crt; give sslrootcert=FILE, or \
+                 sslrootcert=system with verify-full"
+            ));
+        }
+        if let Some(list) = usual("root.crl").filter(|_| is_required && (authority.is_some() || trusts_system)) {
+            return Err(format!(
+                "ringway cannot check the revocations in {}, and won't connect without that",
+                list.display()
+            ));
+        }
+        let identity = match file("sslcert", "postgresql.crt").filter(|_| get("sslcertmode") != Some("disable")) {
+            Some(certificate) => Some((certificate, file("sslkey", "postgresql.key").ok_or("sslcert needs sslkey")?)),
+            None => None,
+        };
+        let versions = [
+            (get("ssl_min_protocol_version") != Some("TLSv1.3")).then_some(&TLS12),
+            (get("ssl_max_protocol_version") != Some("TLSv1.2")).then_some(&TLS13),
+        ];
+        let settings = Settings {
+            files: TlsFiles { identity, authority, require_client_certificate: false },
+            system_roots: trusts_system
+                .then(|| std::env::var_os("SSL_CERT_FILE").unwrap_or(SYSTEM_ROOTS.into()).into()),
+            checks_name: mode == "verify-full",
+            sends_name: get("sslsni") != Some("0"),
+            versions: versions.into_iter().flatten().collect(),
+        };
+        Ok(Self { attempts, is_direct, client: Reloading::new(settings)? })
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        rustls::crypto::verify_tls12_signature(message, leaf, signed, &self.algorithms)
+    /// Says whether the files are usable as they are now.
+    pub fn refresh(&self) -> bool {
+        self.client.refresh()
     }
 
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        leaf: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        rustls::crypto::verify_tls13_signature(message, leaf, signed, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+    pub fn connector(&self) -> MakeRustlsConnect {
+        self.refresh();
+        MakeRustlsConnect::new(ClientConfig::clone(&self.client.get()))
     }
 }

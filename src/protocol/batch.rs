@@ -100,6 +100,15 @@ impl Outcome {
     pub fn unavailable(why: impl ToString) -> Self {
         Self::Refused(Refusal::Unavailable(why.to_string()))
     }
+
+    /// What went wrong with the pnode, or with the way to it.
+    pub fn failure(&self) -> Option<&str> {
+        match self {
+            Self::Refused(Refusal::Unavailable(why)) | Self::Unknown(why) => Some(why),
+            Self::TimedOut => Some("it did not answer in time"),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

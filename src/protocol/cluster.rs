@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{
+    finding::Finding,
     operation::{Operation, OperationId},
     ring::RingSummary,
 };
@@ -84,9 +85,15 @@ pub(crate) struct EventList {
 /// All that `ringway status` shows.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Health {
-    /// Empty if nothing is failing.
+    /// No finding is critical.
+    #[serde(default)]
+    pub ok: bool,
+    /// All that is wrong, the critical first.
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    /// The critical findings, as text.
     pub trouble: Vec<String>,
-    /// What a person should know, though nothing is failing now, such as writes lost in a failover.
+    /// The others, as text.
     #[serde(default)]
     pub warnings: Vec<String>,
     pub rings: Vec<RingHealth>,

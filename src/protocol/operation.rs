@@ -109,6 +109,12 @@ pub(crate) struct Progress {
     pub eta_seconds: Option<u64>,
     /// The phase of the moves that are under way.
     pub phase: Option<Phase>,
+    /// How many waves have been rolled back since one was last done.
+    pub rollbacks: u32,
+    /// Why the last of those was.
+    pub rollback_cause: Option<String>,
+    /// It waits for something that may take long and shows no progress, such as a purge or a webhook.
+    pub expects_delay: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]

@@ -236,9 +236,21 @@ pub(crate) struct Sizes {
     pub unmeasured: Vec<String>,
 }
 
+/// What a pnode's objects take on disk.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub(crate) struct DiskUse {
+    /// With indexes, dead rows and room that can be used again.
+    pub disk_bytes: u64,
+    /// An estimate of how much of that is in dead rows, which no vacuum has freed yet.
+    pub dead_bytes: u64,
+}
+
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct PnodeSize {
     pub name: String,
+    /// Left out where it could not be measured.
+    #[serde(flatten)]
+    pub disk: Option<DiskUse>,
     #[serde(flatten)]
     pub size: Size,
 }

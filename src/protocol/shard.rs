@@ -283,6 +283,8 @@ pub(crate) struct Sample {
     pub weight: f64,
     /// Point and bytes.
     pub rows: Vec<(u64, u32)>,
+    /// `None` from a shard of protocol 1.
+    pub disk: Option<super::ring::DiskUse>,
 }
 
 /// A document that was overwritten or deleted.

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::finding::{PnodeFailure, Problem};
 use crate::placement::RingVersion;
 
 static START_TIME: LazyLock<Timestamp> = LazyLock::new(Timestamp::now);
@@ -24,6 +25,9 @@ pub(crate) struct Status {
     /// Its background loops.
     #[serde(default)]
     pub tasks: Vec<TaskStatus>,
+    /// What is wrong with its database.
+    #[serde(default)]
+    pub problems: Vec<Problem>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -31,6 +35,7 @@ pub(crate) struct TaskStatus {
     pub name: String,
     /// Its last attempt failed.
     pub failing: bool,
+    pub failing_since: Option<Timestamp>,
     pub last_success_at: Option<Timestamp>,
     /// It stays after the task has recovered.
     pub last_error: Option<String>,
@@ -49,6 +54,7 @@ impl Status {
             pid: std::process::id(),
             start_time: *START_TIME,
             tasks,
+            problems: vec![],
         }
     }
 }
@@ -76,6 +82,9 @@ pub(crate) struct ProxyStatus {
     pub last_poll_error: Option<String>,
     pub held_writes: u64,
     pub pnodes: Vec<StatusPnode>,
+    /// The pnodes for which requests fail, or have in the last 10 s.
+    #[serde(default)]
+    pub failures: Vec<PnodeFailure>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{limits::Quota, traffic::Recent};
+use super::{failures::Failures, limits::Quota, traffic::Recent};
 use crate::{client::feed::Feed, transport::server::Server};
 
 pub(crate) struct Settings {
@@ -16,6 +16,8 @@ pub(crate) struct Settings {
     pub threads: usize,
     pub hold_timeout: Duration,
     pub upstream_timeout: Duration,
+    pub fresh_write_connections: bool,
+    pub trust_forwarded_proto: bool,
 }
 
 pub struct Proxy {
@@ -23,6 +25,7 @@ pub struct Proxy {
     pub server: Server,
     pub feed: Arc<Feed>,
     pub access_log: bool,
+    pub failures: Failures,
     pub held_reads: AtomicU64,
     pub held_writes: AtomicU64,
     /// For the large documents of all requests under way.

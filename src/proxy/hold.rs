@@ -17,6 +17,8 @@ use crate::{
 };
 
 const MIN_QUEUE_TIME: Duration = Duration::from_secs(2);
+/// The last attempt comes as the time runs out, and must still learn the real cause.
+const LAST_ATTEMPT: Duration = Duration::from_millis(250);
 
 struct Counted<'a>(&'a AtomicU64);
 
@@ -49,19 +51,34 @@ impl<'a> HeldRequest<'a> {
 
     /// When to stop waiting for a place in a batch.
     pub fn queue_deadline(&self) -> Instant {
-        self.since + self.proxy.settings.hold_timeout.max(MIN_QUEUE_TIME)
+        self.since + (self.proxy.settings.hold_timeout + LAST_ATTEMPT).max(MIN_QUEUE_TIME)
+    }
+
+    /// Notes a failure after which the request is not sent again, and gives its error back.
+    pub fn fail(&self, pnode: &str, cause: &str, error: ApiError) -> ApiError {
+        self.proxy.failures.attempt_failed(pnode, self.writes, self.since, cause);
+        self.proxy.failures.request_failed(pnode, cause);
+        error
     }
 
     /// Waits for a version past the one that was refused, so it cannot miss one that came early.
     pub async fn wait(&mut self, Refused { refusal, routed, upstream, by_ring }: Refused) -> Result<(), ApiError> {
+        let (failures, pnode) = (&self.proxy.failures, &upstream.pnode.name);
+        if matches!(refusal, Refusal::Unavailable(_) | Refusal::Overloaded) {
+            failures.attempt_failed(pnode, self.writes, self.since, &refusal.to_string());
+        }
+        let give_up = |refusal: &Refusal| {
+            // Control knows of the other refusals, since they come from a ring or a fence.
+            if matches!(refusal, Refusal::Unavailable(_) | Refusal::Overloaded | Refusal::NotOwner | Refusal::Moving) {
+                failures.request_failed(pnode, &refusal.to_string());
+            }
+            retry::give_up(refusal, routed, pnode)
+        };
         let left = self.proxy.settings.hold_timeout.saturating_sub(self.since.elapsed());
         if left.is_zero() || !retry::is_transient(&refusal, routed) {
-            return Err(retry::give_up(&refusal, routed, &upstream.pnode.name));
+            return Err(give_up(&refusal));
         }
-        let _reservation = upstream
-            .held
-            .reserve(self.bytes)
-            .ok_or_else(|| retry::give_up(&Refusal::Overloaded, routed, &upstream.pnode.name))?;
+        let _reservation = upstream.held.reserve(self.bytes).ok_or_else(|| give_up(&Refusal::Overloaded))?;
         let held = if self.writes { &self.proxy.held_writes } else { &self.proxy.held_reads };
         let waiting = self.waiting.get_or_insert_with(|| {
             held.fetch_add(1, Relaxed);

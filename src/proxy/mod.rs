@@ -2,9 +2,11 @@
 //! batches, so a request never leaves the thread that accepted it.
 
 mod context;
+mod failures;
 mod hold;
 mod limits;
 mod metrics;
+mod probe;
 mod request;
 mod routes;
 mod serve;
@@ -56,6 +58,7 @@ pub(crate) async fn run(
         server: service.server.clone(),
         feed: Feed::new(control, Some(service.registration.clone()), settings.cache_dir.as_deref()),
         access_log: service.access_log,
+        failures: Default::default(),
         held_reads: AtomicU64::default(),
         held_writes: AtomicU64::default(),
         bodies: Quota::new(usize::MAX, MAX_BODIES_BYTES),
@@ -65,6 +68,8 @@ pub(crate) async fn run(
     let following = tokio::spawn(Arc::clone(&proxy.feed).follow());
     let versions = proxy.feed.versions();
     tokio::spawn(proxy.feed.tasks.supervise("return_memory", move |task| return_memory(versions.clone(), task)));
+    let prober = Arc::clone(&proxy);
+    tokio::spawn(proxy.feed.tasks.supervise("probe", move |task| probe::keep_probing(Arc::clone(&prober), task)));
     let admin = service.guard(admin::router(Arc::clone(&proxy)), admin::access);
 
     let on_data_port = admin_listener.is_none().then(|| admin.clone());

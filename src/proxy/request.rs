@@ -5,6 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Instant};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::{view::Placed, worker::Worker};
+use crate::transport::interim::InterimAnswers;
 
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 
@@ -16,6 +17,7 @@ pub struct Client {
     pub ip: IpAddr,
     /// The same, as text.
     pub address: String,
+    pub interim_answers: InterimAnswers,
 }
 
 /// One request.

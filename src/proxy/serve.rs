@@ -102,7 +102,12 @@ async fn serve(worker: Arc<Worker>, mut connections: UnboundedReceiver<Accepted>
         let Some(accepted) = accepted else { return };
         let server = worker.proxy.server.clone();
         let ip = accepted.peer.ip();
-        let client = Arc::new(Client { worker: Arc::clone(&worker), ip, address: ip.to_string() });
+        let client = Arc::new(Client {
+            worker: Arc::clone(&worker),
+            ip,
+            address: ip.to_string(),
+            interim_answers: accepted.interim_answers.clone(),
+        });
         tokio::spawn(server.serve(accepted, move |request| answer(Arc::clone(&client), request)));
     }
 }

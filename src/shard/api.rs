@@ -110,7 +110,10 @@ struct ShardStatus {
 async fn status(shard: Shared) -> Json<ShardStatus> {
     let identity = &shard.store.last_seen().identity;
     Json(ShardStatus {
-        process: Status::of("shard", &shard.id, shard.tasks.statuses()),
+        process: Status {
+            problems: shard.store.database.problems(),
+            ..Status::of("shard", &shard.id, shard.tasks.statuses())
+        },
         database_id: identity.database_id.clone(),
         database_error: shard.health.lock().clone().err().map(|error| error.message),
         ring: identity.current().map(|member| member.ring.clone()),

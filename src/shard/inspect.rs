@@ -7,30 +7,19 @@ use super::{
     state::{Contents, ShardState},
     store::{Store, arrivals, pulse, state_tables},
 };
-use crate::{
-    postgres::Connection,
-    protocol::{
-        ApiError, Code, PROTOCOL,
-        shard::{Expected, Inspect, Inspection},
-    },
+use crate::protocol::{
+    ApiError, Code, PROTOCOL,
+    shard::{Expected, Inspect, Inspection},
 };
 
 const WRITE_PATIENCE: Duration = Duration::from_secs(1);
 
-/// A commit that waits for a standby goes on in its own task, and holds its row lock. So later
-/// attempts fail on that lock, and do not pile up.
+/// A slow commit goes on in its own task, and holds its row lock. So later attempts fail on that
+/// lock, and do not pile up.
 async fn bounded(write: impl Future<Output = Result<(), ApiError>> + Send + 'static) -> Result<(), ApiError> {
     match tokio::time::timeout(WRITE_PATIENCE, tokio::spawn(write)).await {
         Ok(Ok(written)) => written,
-        _ => Err(Code::Unavailable.because("a commit has not returned; a synchronous standby may be gone")),
-    }
-}
-
-/// A write that fails this way would cost the pool its connection.
-async fn check_writable(db: &Connection) -> Result<(), ApiError> {
-    match db.one("SELECT current_setting('transaction_read_only') = 'on'", &[]).await?.get(0) {
-        true => Err(Code::Unavailable.because("it is read-only")),
-        false => Ok(()),
+        _ => Err(Code::Unavailable.because("a commit has not returned within a second")),
     }
 }
 
@@ -50,18 +39,16 @@ pub async fn quarantine_if_behind(store: &Arc<Store>, expected: &Expected) -> Re
         );
     }
     store.quarantine_in_memory(&shard_state, shown);
-    if check_writable(&db).await.is_ok() {
-        drop(db);
-        let store = Arc::clone(store);
-        let expected = expected.clone();
-        let quarantine = move |old: &ShardState, contents: &Contents| {
-            let mut new = old.clone();
-            new.identity.quarantined |= is_behind(&old.identity, &contents.pulse, &expected);
-            Ok(new)
-        };
-        // If this fails, the next look tries again.
-        _ = bounded(async move { store.change(quarantine).await.map(|_| store.lift_quarantine_in_memory(None)) }).await;
-    }
+    drop(db);
+    let store = Arc::clone(store);
+    let expected = expected.clone();
+    let quarantine = move |old: &ShardState, contents: &Contents| {
+        let mut new = old.clone();
+        new.identity.quarantined |= is_behind(&old.identity, &contents.pulse, &expected);
+        Ok(new)
+    };
+    // If this fails, the next look tries again.
+    _ = bounded(async move { store.change(quarantine).await.map(|_| store.lift_quarantine_in_memory(None)) }).await;
     Ok(())
 }
 
@@ -71,7 +58,6 @@ async fn advance_pulse(store: Arc<Store>, request: Inspect) -> Result<(), ApiErr
     let identity = &store.shard_state(&db).await?.identity;
     let shown = pulse::read(&db).await?.latest;
     if identity.database_id == expected.database_id && !identity.quarantined && expected.pulse.may_replace(&shown) {
-        check_writable(&db).await?;
         pulse::replace(&db, &shown, next).await?;
     }
     Ok(())
@@ -100,9 +86,7 @@ pub async fn inspect(store: &Arc<Store>, request: Inspect) -> Result<Inspection,
             && !store.stored_state(&db).await?.identity.quarantined,
         unreplicated: arrivals::unreplicated(&db).await?,
     };
-    if let Some((ring_id, version)) = request.witness.filter(|(_, version)| *version > found.witnessed)
-        && check_writable(&db).await.is_ok()
-    {
+    if let Some((ring_id, version)) = request.witness.filter(|(_, version)| *version > found.witnessed) {
         _ = bounded(async move { state_tables::witness(&db, &ring_id, version).await }).await;
     }
     Ok(found)

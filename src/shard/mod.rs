@@ -13,7 +13,11 @@ pub(crate) mod state;
 pub(crate) mod store;
 pub(crate) mod transfer;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -58,6 +62,7 @@ pub(crate) async fn run(service: Service, database: Database, pool_size: usize) 
         tokio::select! {
             failed = shard.tasks.supervise("watch_database", |task| watch_database(Arc::clone(&shard), task)) => failed,
             never = shard.tasks.supervise("purge", |task| keep_purging(Arc::clone(&shard), task)) => match never {},
+            never = shard.tasks.supervise("vacuum", |task| keep_vacuuming(Arc::clone(&shard), task)) => match never {},
         }
     };
     tokio::select! {
@@ -70,6 +75,7 @@ async fn watch_database(shard: Arc<Shard>, task: Task) -> Result<(), String> {
     let store = &shard.store;
     loop {
         let health = async {
+            store.database.check().await?;
             let db = store.database.connect().await?;
             store.shard_state(&db).await.map(drop)
         };
@@ -87,5 +93,16 @@ async fn keep_purging(shard: Arc<Shard>, task: Task) -> Infallible {
     loop {
         task.report(&purge::tidy_up(&shard.store).await);
         _ = tokio::time::timeout(2 * CHECK_EVERY, shard.wake_purge.notified()).await;
+    }
+}
+
+/// A vacuum reads every index whole, so on a large table each serves many purges.
+async fn keep_vacuuming(shard: Arc<Shard>, task: Task) -> Infallible {
+    loop {
+        let started = Instant::now();
+        let vacuumed = store::disk::vacuum_if_due(&shard.store.database).await;
+        task.report(&vacuumed);
+        let rest = if vacuumed.is_ok() { 4 * started.elapsed() } else { Duration::ZERO };
+        tokio::time::sleep(rest.max(2 * CHECK_EVERY)).await;
     }
 }

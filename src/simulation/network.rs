@@ -115,6 +115,7 @@ impl Fleet {
             last_poll_at: None,
             last_poll_error: None,
             held_writes: 0,
+            failures: vec![],
             pnodes: vec![],
         })
     }

@@ -80,14 +80,18 @@ impl<R: Runner> Batcher<R> {
     }
 
     async fn lane(self: Arc<Self>) {
-        while let Some((items, replies)) = self.take() {
-            for (outcome, reply) in self.runner.run(items).await.into_iter().zip(replies) {
+        let mut failure: Option<String> = None;
+        while let Some((items, replies)) = self.take(failure.as_deref()) {
+            let outcomes = self.runner.run(items).await;
+            failure = outcomes.first().and_then(Outcome::failure).map(Into::into);
+            for (outcome, reply) in outcomes.into_iter().zip(replies) {
                 _ = reply.send(outcome);
             }
         }
     }
 
-    fn take(self: &Arc<Self>) -> Option<(Vec<R::Item>, Vec<Reply>)> {
+    /// `failure` is what the lane's last batch met, and so why others have waited for too long.
+    fn take(self: &Arc<Self>, failure: Option<&str>) -> Option<(Vec<R::Item>, Vec<Reply>)> {
         let mut queue = self.queue.lock();
         let now = Instant::now();
         queue.starting = false;
@@ -101,7 +105,7 @@ impl<R: Runner> Batcher<R> {
             let Some(Waiting { item, deadline, reply }) = queue.waiting.pop_front() else { break };
             queue.bytes -= R::bytes(&item);
             if deadline < now {
-                _ = reply.send(Outcome::unavailable("it is not keeping up with its requests"));
+                _ = reply.send(Outcome::unavailable(failure.unwrap_or("it is not keeping up with its requests")));
                 continue;
             }
             bytes += R::bytes(&item);

@@ -34,13 +34,13 @@ pub(crate) struct Sources {
     pub tls: TlsFiles,
 }
 
-pub(super) struct Tokens {
+pub(crate) struct Tokens {
     /// Hashed, so that comparing takes the same time whatever the lengths.
     digests: Vec<[u8; 32]>,
     bearer: HeaderValue,
 }
 
-pub(super) struct Certificates {
+pub(crate) struct Certificates {
     server: Option<Arc<ServerConfig>>,
     /// Built when first needed, because reading the system's roots is slow.
     client: OnceLock<Result<Arc<ClientConfig>, String>>,

@@ -232,12 +232,12 @@ impl Endpoints {
             self.credentials.bearer().filter(|_| call.with_token).map(|bearer| (header::AUTHORIZATION, bearer)),
         );
 
-        let mut sender = pool.connection().await.map_err(|unsent| Code::Unavailable.because(unsent.0))?;
+        let mut connection = pool.connection().await.map_err(|unsent| Code::Unavailable.because(unsent.0))?;
         let broken = |error: &dyn std::error::Error| {
             Code::OutcomeUnknown.because(with_advice(format!("{url} did not finish its answer: {}", explain(error))))
         };
         let exchange = async {
-            let response = sender.try_send_request(request).await.map_err(|failure| {
+            let response = connection.sender.try_send_request(request).await.map_err(|failure| {
                 let mut error = match failure.message() {
                     Some(_) => Code::Unavailable.because(format!("{url} closed the connection")),
                     None => broken(failure.error()),
@@ -256,9 +256,12 @@ impl Endpoints {
             }
             Ok::<_, ApiError>(Response::from_parts(head, whole.into()))
         };
-        let response = tokio::time::timeout(call.timeout, exchange).await.map_err(late)??;
-        pool.put_back(sender);
-        Ok(response)
+        let response = tokio::time::timeout(call.timeout, exchange).await.map_err(late).flatten();
+        match response {
+            Ok(_) => pool.put_back(connection),
+            Err(_) => pool.origin.avoid(connection.peer),
+        }
+        response
     }
 }
 

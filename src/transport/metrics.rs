@@ -47,6 +47,9 @@ declare! {
         "ringway_task_last_error_timestamp_seconds", "When a background loop last failed, or 0.", &["task"]
     );
     TASK_RESTARTS: GaugeVec = gauge("ringway_task_restarts", "How often a background loop has panicked.", &["task"]);
+    DROPPED_LINES: IntCounterVec = counter(
+        "ringway_log_dropped_lines_total", "Lines of the log that nothing took from standard error in time.", &[]
+    );
     API_REQUESTS: IntCounterVec = counter(
         "ringway_api_requests_total", "Requests outside the data path.", &["route", "status"]
     );
@@ -61,6 +64,8 @@ pub(crate) fn render(role: &str, tasks: &super::tasks::Tasks) -> ([(http::Header
         TASK_ERROR.with_label_values(&labels).set(seconds(task.last_error_at));
         TASK_RESTARTS.with_label_values(&labels).set(task.restarts as f64);
     }
+    let dropped = DROPPED_LINES.with_label_values(NO_LABELS);
+    dropped.inc_by(super::log::dropped_lines().saturating_sub(dropped.get()));
     BUILD.with_label_values(&[role, crate::protocol::RELEASE]).set(1.0);
     let text = TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default();
     ([(http::header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)

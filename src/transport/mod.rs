@@ -5,10 +5,13 @@ pub(crate) mod credentials;
 mod echo;
 pub(crate) mod endpoints;
 pub(crate) mod guard;
+pub(crate) mod interim;
+pub(crate) mod log;
 #[cfg(feature = "cli")]
 pub(crate) mod metrics;
 pub(crate) mod pool;
-mod reload;
+pub(crate) mod reload;
+pub(crate) mod resolve;
 pub(crate) mod server;
 pub(crate) mod shutdown;
 pub(crate) mod stream;

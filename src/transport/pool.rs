@@ -1,6 +1,7 @@
 //! Connections to one server. A failure says whether the request could have reached it.
 
 use std::{
+    net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -33,6 +34,10 @@ impl<C> Idle<C> {
         self.0.lock().push((connection, used_at));
     }
 
+    pub fn clear(&self) {
+        self.0.lock().clear();
+    }
+
     /// Also closes those that have waited for too long.
     pub fn take(&self, now: Instant) -> Option<C> {
         let is_fresh = |(_, used_at): &(C, Instant)| now - *used_at < REUSE_WITHIN;
@@ -44,10 +49,15 @@ impl<C> Idle<C> {
     }
 }
 
+pub(crate) struct Connection<B> {
+    pub sender: http1::SendRequest<B>,
+    pub peer: SocketAddr,
+}
+
 pub(crate) struct Pool<B> {
     pub origin: Origin,
     credentials: Arc<Credentials>,
-    idle: Idle<http1::SendRequest<B>>,
+    idle: Idle<Connection<B>>,
 }
 
 impl<B> Pool<B>
@@ -59,27 +69,31 @@ where
     }
 
     /// A connection that is ready for a request.
-    pub async fn connection(&self) -> Result<http1::SendRequest<B>, DialError> {
-        while let Some(mut sender) = self.idle.take(Instant::now()) {
-            if sender.is_ready()
-                || tokio::time::timeout(REUSE_WITHIN / 10, sender.ready()).await.is_ok_and(|ready| ready.is_ok())
+    pub async fn connection(&self) -> Result<Connection<B>, DialError> {
+        let now = Instant::now();
+        while let Some(mut idle) = self.idle.take(now) {
+            if self.origin.leads_to(idle.peer, now)
+                && (idle.sender.is_ready()
+                    || tokio::time::timeout(REUSE_WITHIN / 10, idle.sender.ready())
+                        .await
+                        .is_ok_and(|ready| ready.is_ok()))
             {
-                return Ok(sender);
+                return Ok(idle);
             }
         }
         Box::pin(self.connect()).await
     }
 
-    async fn connect(&self) -> Result<http1::SendRequest<B>, DialError> {
-        let stream = self.origin.dial(&self.credentials).await?;
+    async fn connect(&self) -> Result<Connection<B>, DialError> {
+        let (stream, peer) = self.origin.dial(&self.credentials).await?;
         let (sender, connection) =
             http1::handshake(TokioIo::new(stream)).await.map_err(|error| DialError(explain(&error)))?;
         tokio::spawn(connection);
-        Ok(sender)
+        Ok(Connection { sender, peer })
     }
 
     /// Takes back a connection whose answer has been read to its end.
-    pub fn put_back(&self, sender: http1::SendRequest<B>) {
-        self.idle.put(sender, Instant::now());
+    pub fn put_back(&self, connection: Connection<B>) {
+        self.idle.put(connection, Instant::now());
     }
 }

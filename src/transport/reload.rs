@@ -6,7 +6,7 @@ use std::{path::PathBuf, sync::Arc};
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 
-pub(super) trait Source {
+pub(crate) trait Source {
     type Value;
     /// What the log calls it.
     const NAME: &str;
@@ -21,7 +21,7 @@ struct Seen {
     usable: bool,
 }
 
-pub(super) struct Reloading<S: Source> {
+pub(crate) struct Reloading<S: Source> {
     pub source: S,
     value: ArcSwap<S::Value>,
     seen: Mutex<Seen>,

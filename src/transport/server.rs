@@ -32,6 +32,7 @@ use tokio::{
 use super::{
     credentials::Credentials,
     echo::{self, CallId},
+    interim::{InterimAnswers, WithInterimAnswers},
     pool::REUSE_WITHIN,
     shutdown::Shutdown,
     stream, yield_to_ready_tasks,
@@ -57,6 +58,7 @@ pub(crate) struct Server {
 pub(crate) struct Accepted {
     socket: std::net::TcpStream,
     pub peer: SocketAddr,
+    pub interim_answers: InterimAnswers,
     _slot: OwnedSemaphorePermit,
 }
 
@@ -117,7 +119,7 @@ impl Server {
     pub async fn accept(&self, listener: TcpListener, mut hand_over: impl FnMut(Accepted)) {
         let slots = Arc::new(Semaphore::new(self.max_connections as usize));
         let mut admit = |socket: std::net::TcpStream, peer| match Arc::clone(&slots).try_acquire_owned() {
-            Ok(slot) => hand_over(Accepted { socket, peer, _slot: slot }),
+            Ok(slot) => hand_over(Accepted { socket, peer, interim_answers: InterimAnswers::default(), _slot: slot }),
             Err(_) => self.turn_away(socket),
         };
         while let Some(accepted) = self.shutdown.draining.run_until_cancelled(listener.accept()).await {
@@ -193,11 +195,11 @@ impl Server {
             })
         });
         // With half_close, a request runs on when its client leaves, so it is counted until it ends.
-        let mut connection = http1::Builder::new()
-            .half_close(true)
-            .writev(false)
-            .max_header_size(MAX_HEAD_BYTES)
-            .serve_connection(TokioIo::new(&mut stream), service);
+        let mut connection =
+            http1::Builder::new().half_close(true).writev(false).max_header_size(MAX_HEAD_BYTES).serve_connection(
+                TokioIo::new(WithInterimAnswers { stream: &mut stream, answers: accepted.interim_answers }),
+                service,
+            );
 
         let mut tick = pin!(tokio::time::sleep(TICK));
         let mut progress = 0;

@@ -46,7 +46,7 @@ impl Tasks {
     }
 
     pub fn statuses(&self) -> Vec<TaskStatus> {
-        self.0.lock().values().cloned().collect()
+        self.0.lock().values().cloned().chain(super::log::status()).collect()
     }
 }
 
@@ -63,6 +63,7 @@ impl Task {
                 Some(error) => (status.last_error, status.last_error_at) = (Some(error.clone()), now),
                 None => status.last_success_at = now,
             }
+            status.failing_since = status.failing_since.or(now).filter(|_| error.is_some());
             std::mem::replace(&mut status.failing, error.is_some())
         });
         match (error, was_failing) {

@@ -27,7 +27,7 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+pub(crate) fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     match CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
         Ok(chain) if chain.is_empty() => Err(format!("{} holds no PEM certificate", file.display())),
         chain => chain.map_err(|error| format!("cannot read the certificates in {}: {error}", file.display())),
@@ -52,12 +52,12 @@ pub(super) fn with_advice(error: String) -> String {
 }
 
 impl TlsFiles {
-    fn bad_pair(&self, error: rustls::Error) -> String {
+    pub fn bad_pair(&self, error: rustls::Error) -> String {
         let files = self.identity.iter().flat_map(|(certificate, key)| [certificate, key]).map(|file| file.display());
         with_advice(format!("cannot use {} for TLS: {error}", files.format(" with ")))
     }
 
-    pub fn roots(&self) -> Result<Arc<RootCertStore>, String> {
+    fn roots(&self) -> Result<Arc<RootCertStore>, String> {
         static SYSTEM: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
@@ -71,7 +71,7 @@ impl TlsFiles {
         Ok(Arc::new(roots))
     }
 
-    fn pair(&self) -> Result<Option<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)>, String> {
+    pub fn pair(&self) -> Result<Option<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)>, String> {
         let Some((certificate, key)) = &self.identity else { return Ok(None) };
         // The parser's own message may quote the file.
         let secret = PrivateKeyDer::from_pem_file(key)

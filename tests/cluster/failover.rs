@@ -224,12 +224,11 @@ fn a_database_that_takes_no_writes_is_named_and_is_not_taken_for_one_that_went_b
     let [path] = cluster.paths_in(1);
     cluster.data().put(&path, "1").is(201);
     for (setting, on, off, cause) in [
-        ("synchronous_standby_names", "gone", "", "a synchronous standby may be gone"),
-        ("default_transaction_read_only", "on", "off", "it is read-only"),
+        ("synchronous_standby_names", "gone", "", "a synchronous standby is gone"),
+        ("default_transaction_read_only", "on", "off", "is read-only"),
     ] {
         cluster.servers[2].set(setting, on);
-        cluster.trouble("pnode b: its database takes no writes");
-        assert!(cluster.run(&["status"]).ok().contains(cause));
+        cluster.trouble(cause);
         cluster.data().get(&path).is(200);
         cluster.servers[2].set(setting, off);
         cluster.pulses("b", 2);

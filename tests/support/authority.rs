@@ -23,7 +23,10 @@ impl Authority {
     /// One file with a certificate for `host` and its key.
     pub fn issue(&self, cluster: &Cluster, file: &str, host: &str) -> String {
         let key = KeyPair::generate().unwrap();
-        let certificate = CertificateParams::new([host.into()]).unwrap().signed_by(&key, &self.issuer).unwrap();
+        let mut parameters = CertificateParams::new([host.into()]).unwrap();
+        // Before version 15, psql looks for an address only here.
+        parameters.distinguished_name.push(DnType::CommonName, host);
+        let certificate = parameters.signed_by(&key, &self.issuer).unwrap();
         fs::rename(cluster.file("draft.pem", certificate.pem() + &key.serialize_pem()), cluster.dir().join(file))
             .unwrap();
         cluster.dir().join(file).to_str().unwrap().into()
@@ -32,7 +35,12 @@ impl Authority {
 
 pub fn require_tls_of_postgres(cluster: &mut Cluster, authority: &Authority) {
     let pem = authority.issue(cluster, "postgres.pem", &cluster.host);
-    fs::set_permissions(&pem, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
+    restart_postgres_with(cluster, &pem);
+}
+
+/// `pem` has the certificates and the key. Only the database `postgres` is open to plain text.
+pub fn restart_postgres_with(cluster: &mut Cluster, pem: &str) {
+    fs::set_permissions(pem, std::os::unix::fs::PermissionsExt::from_mode(0o600)).unwrap();
     Postgres::give(pem.as_ref());
     let server = &mut cluster.servers[0];
     server.process.arguments.extend(

@@ -254,6 +254,27 @@ impl Cluster {
         );
     }
 
+    pub fn findings(&self) -> Vec<Value> {
+        let health = self.api().get("/v1/health").is(200).json();
+        let findings = health["findings"].as_array().unwrap().clone();
+        assert_eq!(health["ok"], findings.iter().all(|found| found["severity"] == "warning"), "{health}");
+        findings
+    }
+
+    /// Waits for a finding, and gives it.
+    #[track_caller]
+    pub fn finding(&self, severity: &str, code: &str, subject: &str) -> Value {
+        let is_it =
+            |found: &Value| found["severity"] == severity && found["code"] == code && found["subject"] == subject;
+        let all = eventually(&format!("there is {code} of {subject}"), || self.findings(), |all| all.iter().any(is_it));
+        all.into_iter().find(is_it).unwrap()
+    }
+
+    #[track_caller]
+    pub fn findings_clear(&self) {
+        eventually("there is no finding", || self.findings(), Vec::is_empty);
+    }
+
     pub fn control_urls(&self) -> String {
         self.controls.iter().map(Process::url).collect::<Vec<_>>().join(",")
     }

@@ -137,6 +137,20 @@ impl Postgres {
         self.url(copy)
     }
 
+    /// Makes a shard's table of objects refuse to grow, with the error of a full disk.
+    pub fn set_full(&self, database: &str, is_full: bool) {
+        let fill = "CREATE FUNCTION public.no_room() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                RAISE 'could not extend file: No space left on device' USING ERRCODE = 'disk_full';
+            END $$;
+            CREATE TRIGGER no_room BEFORE INSERT OR UPDATE ON objects FOR EACH ROW EXECUTE FUNCTION public.no_room()";
+        self.sql(database, if is_full { fill } else { "DROP FUNCTION public.no_room CASCADE" });
+    }
+
+    pub fn major_version() -> u32 {
+        let version = Ran::of(Command::new(Self::bin("psql")).arg("-V"), b"").ok();
+        version.split([' ', '.']).nth(2).unwrap().parse().unwrap()
+    }
+
     pub fn bin(program: &str) -> PathBuf {
         INSTALLATION.bin.join(program)
     }

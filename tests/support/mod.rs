@@ -28,7 +28,7 @@ use std::{
 };
 
 pub use self::{
-    authority::{Authority, require_tls_of_postgres},
+    authority::{Authority, require_tls_of_postgres, restart_postgres_with},
     cluster::{Cluster, Options, Ran, SHARD_NAMES},
     database::Postgres,
     http::{Http, Reply, encode},

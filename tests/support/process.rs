@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::fd::OwnedFd,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus},
 };
@@ -17,6 +18,7 @@ pub struct Process {
     pub address: String,
     pub http: Http,
     pub arguments: Vec<String>,
+    pub variables: Vec<(String, String)>,
     launch: Box<dyn Fn() -> Command + Send + Sync>,
     log: PathBuf,
     failpoints: PathBuf,
@@ -39,6 +41,7 @@ impl Process {
             address: address.into(),
             http,
             arguments: vec![],
+            variables: vec![],
             launch: Box::new(launch),
             log,
             failpoints: dir.into(),
@@ -68,13 +71,20 @@ impl Process {
 
     pub fn spawn(&mut self) -> &mut Self {
         let log = fs::OpenOptions::new().create(true).append(true).open(&self.log).unwrap();
-        assert!(
-            self.child
-                .replace(
-                    (self.launch)().args(&self.arguments).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()
-                )
-                .is_none()
-        );
+        self.spawn_logging_to(log.into())
+    }
+
+    pub fn spawn_logging_to(&mut self, log: OwnedFd) -> &mut Self {
+        let mut command = (self.launch)();
+        command.args(&self.arguments).envs(self.variables.clone()).stdout(log.try_clone().unwrap()).stderr(log);
+        assert!(self.child.replace(command.spawn().unwrap()).is_none());
+        self
+    }
+
+    /// From its next start, it finds names in this file, which has the form of /etc/hosts.
+    pub fn resolve_by(&mut self, hosts: &str) -> &mut Self {
+        self.variables
+            .extend([("LD_PRELOAD".into(), "libnss_wrapper.so".into()), ("NSS_WRAPPER_HOSTS".into(), hosts.into())]);
         self
     }
 

@@ -26,6 +26,8 @@ pub enum Link {
 pub struct Relay {
     pub address: String,
     link: Arc<Mutex<Link>>,
+    /// Each open connection holds two clones of this.
+    open: Arc<()>,
 }
 
 /// A balancer's own page, or one that looks just like ringway's.
@@ -63,14 +65,19 @@ impl Relay {
     pub fn new(address: &str, target: &str) -> Self {
         let (listener, link, target) =
             (TcpListener::bind(address).unwrap(), Arc::new(Mutex::new(Link::Open)), target.to_owned());
-        let relay = Self { address: address.into(), link: Arc::clone(&link) };
+        let relay = Self { address: address.into(), link: Arc::clone(&link), open: Arc::default() };
+        let open = Arc::downgrade(&relay.open);
         spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| *link.lock().unwrap() != Link::Gone) {
                 let Ok(server) = TcpStream::connect(&target) else { continue };
                 for (from, to, is_answer) in [(&client, &server, false), (&server, &client, true)] {
                     let (from, to, link) = (from.try_clone().unwrap(), to.try_clone().unwrap(), Arc::clone(&link));
                     _ = to.set_nodelay(true);
-                    spawn(move || pump(from, to, &link, is_answer));
+                    let open = open.upgrade();
+                    spawn(move || {
+                        pump(from, to, &link, is_answer);
+                        drop(open);
+                    });
                 }
             }
         });
@@ -79,6 +86,10 @@ impl Relay {
 
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
+    }
+
+    pub fn connections(&self) -> usize {
+        Arc::strong_count(&self.open) / 2
     }
 
     pub fn set(&self, link: Link) {

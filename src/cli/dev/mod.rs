@@ -27,7 +27,7 @@ use super::{
     session::{Common, Session},
 };
 use crate::{
-    postgres::Target,
+    postgres::{Target, connect_once},
     protocol::{
         operation::{Operation, OperationState},
         ring::RingList,
@@ -114,20 +114,18 @@ fn start_postgres(dir: &Path, bin: Option<PathBuf>, children: &mut Children) -> 
     let mut server = installation.server(&data, &HOST.to_string(), port);
     server.args(["-c", "max_connections=1000"]);
     children.start("postgres", 0, server)?;
-    // The user's PG variables are meant for other servers.
-    let options = "sslmode=disable&sslrootcert=&channel_binding=disable&service=";
-    Ok(format!("postgres://ringway:{}@{HOST}:{port}/postgres?{options}", fs::read_to_string(secret)?.trim()))
+    Ok(format!("postgres://ringway:{}@{HOST}:{port}/postgres?sslmode=disable", fs::read_to_string(secret)?.trim()))
 }
 
 async fn create_databases(url: &str, names: &[String], children: &mut Children, is_ours: bool) -> Result<()> {
-    let target = Target::parse(url).map_err(Error::msg)?;
-    let connect = async || Ok(target.config.connect(target.tls.clone()).await?);
-    let (client, link) = if is_ours {
+    let parse = if is_ours { Target::parse_alone } else { Target::parse };
+    let connect = async || Ok(connect_once(parse(url).map_err(Error::msg)?).await?);
+    let backend = if is_ours {
         until(children, "PostgreSQL", connect).await
     } else {
         connect().await.context("cannot use --database-url")
     }?;
-    tokio::spawn(link);
+    let client = &backend.client;
     for name in names {
         if client.query_opt("SELECT FROM pg_database WHERE datname = $1", &[name]).await?.is_none() {
             client
@@ -139,12 +137,16 @@ async fn create_databases(url: &str, names: &[String], children: &mut Children, 
     Ok(())
 }
 
-fn role(role: &str, port: u16, database: Option<(&str, &str)>) -> Result<Command> {
+/// The user's PG variables are meant for their own server, so they are kept only with `--database-url`.
+fn role(role: &str, port: u16, database: Option<(&str, &str)>, keeps_pg_variables: bool) -> Result<Command> {
     let mut command = tethered(std::env::current_exe()?, "TERM");
-    for (name, _) in std::env::vars_os().filter(|(name, _)| {
-        name.to_string_lossy().starts_with("RINGWAY_") && !name.to_string_lossy().starts_with("RINGWAY_LOG_")
-    }) {
-        command.env_remove(name);
+    for (name, _) in std::env::vars_os() {
+        let text = name.to_string_lossy();
+        if (text.starts_with("RINGWAY_") && !text.starts_with("RINGWAY_LOG_"))
+            || (text.starts_with("PG") && !keeps_pg_variables)
+        {
+            command.env_remove(name);
+        }
     }
     command.args([role, "--listen", &format!("{HOST}:{port}"), "--drain-delay", "0s"]);
     if let Some((url, name)) = database {
@@ -195,14 +197,14 @@ impl Arguments {
         create_databases(&url, &databases, children, self.database_url.is_none()).await?;
 
         let control_url = format!("http://{HOST}:{}", self.port);
-        let mut control = role("control", self.port, Some((&url, "ringway_dev_control")))?;
+        let mut control = role("control", self.port, Some((&url, "ringway_dev_control")), self.database_url.is_some())?;
         control.arg("--export-dir").arg(dir.join("exports"));
         children.start("control", 1, control)?;
         for (number, database) in (0..shards).zip(&databases) {
             children.start(
                 &format!("shard-{}", shard_name(number)),
                 1,
-                role("shard", self.shard_port(number), Some((&url, database)))?,
+                role("shard", self.shard_port(number), Some((&url, database)), self.database_url.is_some())?,
             )?;
         }
         let session =
@@ -220,7 +222,7 @@ impl Arguments {
 
         self.make_ring(&session, dir, shards).await?;
         for number in 1..=self.proxies {
-            let mut proxy = role("proxy", self.port + number, None)?;
+            let mut proxy = role("proxy", self.port + number, None, false)?;
             proxy
                 .args(["--control", &control_url, "--ring", &common.ring, "--cache-dir"])
                 .arg(dir.join(format!("proxy-{number}")));

@@ -28,7 +28,7 @@ use crate::{
     get, path = "/status", tag = "every process", responses((status = 200, description = "The process", body = Status))
 )]
 pub async fn status(control: Shared) -> Json<Status> {
-    Json(Status::of("control", &control.me.id, control.tasks.statuses()))
+    Json(control.status())
 }
 
 /// 200 while the process can do its job, and 503 otherwise. It needs no token.
@@ -49,13 +49,13 @@ pub async fn scrape(control: Shared) -> impl IntoResponse {
     crate::transport::metrics::render("control", &control.tasks)
 }
 
-/// Checks every ring, pnode, proxy, manager and operation now.
+/// Checks every ring, pnode, proxy, manager and operation now. If control's own database cannot be read, that is the one finding.
 #[utoipa::path(
     get, path = "/v1/health", tag = "control",
     responses((status = 200, description = "All of it, trouble first", body = Health))
 )]
-pub async fn health(control: Shared) -> Reply<Health> {
-    crate::control::fleet::health::health(&control).await.map(Json)
+pub async fn health(control: Shared) -> Json<Health> {
+    Json(crate::control::fleet::health::look(&control, &[]).await.into())
 }
 
 /// Lists the live managers.

@@ -49,10 +49,12 @@ pub async fn poll(
     if poll.held.as_ref().is_some_and(|held| held.id.contains('\0') || held.version.0 >= 1 << 62) {
         return Err(Code::BadRequest.because("no ring has that id and version"));
     }
-    let mut ring = match control.database.connect().await {
-        Ok(db) => renew(&control, &db, &name, &poll).await?,
-        Err(error) if poll.held.is_none() => from_standby(&control, &name, &poll).await?.ok_or(error)?,
-        Err(error) => return Err(error.into()),
+    let renewed = async { renew(&control, &control.database.connect().await?, &name, &poll).await };
+    let mut ring = match renewed.await {
+        Err(error) if poll.held.is_none() && error.code.status() == StatusCode::SERVICE_UNAVAILABLE => {
+            unregistered(&control, &name, &poll).await?.ok_or(error)?
+        }
+        renewed => renewed?,
     };
     let held = poll.held.as_ref().filter(|_| !poll.whole);
     if held.is_some_and(|held| held.version >= ring.version()) {
@@ -131,10 +133,13 @@ async fn renew(
     Ok(ring)
 }
 
-/// Lets a proxy start while the primary is away. A standby may lag, which only a fence makes safe.
-async fn from_standby(control: &Control, name: &str, poll: &Poll) -> Result<Option<Arc<Ring>>, ApiError> {
+/// Lets a proxy start while no database takes writes. It gets no session, and a standby may lag, which
+/// only a fence makes safe.
+async fn unregistered(control: &Control, name: &str, poll: &Poll) -> Result<Option<Arc<Ring>>, ApiError> {
     let Ok(db) = control.standby.connect().await else { return Ok(None) };
-    let Some(head) = rings::head_of(&db, name).await?.filter(|head| head.halted.is_none()) else { return Ok(None) };
+    let Some(head) = rings::head_of(&db, name).await?.filter(|head| head.check_running().is_ok()) else {
+        return Ok(None);
+    };
     let ring = control.rings.get(&db, &head).await?;
     Ok(Some(ring).filter(|ring| ring.backend() == Backend::Store || poll.proxy.is_none()))
 }

@@ -34,15 +34,15 @@ pub async fn ask(
 pub async fn roll_call(
     control: &Control,
     ring_id: &str,
-) -> Result<Vec<(ProxySession, Result<(), String>)>, crate::protocol::ApiError> {
+) -> Result<Vec<(ProxySession, Result<ProxyStatus, String>)>, crate::protocol::ApiError> {
     let proxies = control.ledger.proxies(ring_id).await?;
     let call = |mut proxy: ProxySession| async move {
         if !proxy.live {
             return (proxy, Err("it has stopped polling".to_owned()));
         }
         let answer = ask(control, ring_id, &proxy, ("wait_version", RingVersion(0)), Duration::from_millis(500)).await;
-        let answered = answer.map(|status| proxy.ring_version = status.ring_version);
-        (proxy, answered)
+        proxy.ring_version = answer.as_ref().map_or(proxy.ring_version, |status| status.ring_version);
+        (proxy, answer)
     };
     Ok(stream::iter(proxies).map(call).buffered(AT_ONCE).collect().await)
 }

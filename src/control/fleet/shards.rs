@@ -158,8 +158,11 @@ impl Shards {
 
     pub async fn inspect(&self, pnode: &str, timeout: Duration) -> Result<Inspection, Fault> {
         let found = self.look_at(pnode, timeout).await?;
-        check_identity(&found, &self.expected(pnode))
-            .map(|()| found)
+        self.check_identity(pnode, &found).map(|()| found)
+    }
+
+    pub fn check_identity(&self, pnode: &str, found: &Inspection) -> Result<(), Fault> {
+        check_identity(found, &self.expected(pnode))
             .map_err(|fault| Fault { message: format!("pnode {pnode}: {}", fault.message), ..fault }.on(pnode))
     }
 

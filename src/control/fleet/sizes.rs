@@ -12,7 +12,7 @@ use crate::{
     placement::{Backend, Pnode, Point, Ring},
     protocol::{
         ApiError,
-        ring::{PnodeSize, Size, Sizes, VnodeSize},
+        ring::{DiskUse, PnodeSize, Size, Sizes, VnodeSize},
         shard::{Measure, Sample},
         status::Traffic,
     },
@@ -25,6 +25,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Samples {
     pub rows: Vec<(Point, Size)>,
+    pub disks: HashMap<String, DiskUse>,
     pub unmeasured: Vec<String>,
 }
 
@@ -37,10 +38,12 @@ pub async fn sample(control: &Control, ring: &Ring) -> Samples {
     let asks = ring.pnodes().iter().filter(|_| ring.backend() == Backend::Store).map(&measure).collect_vec();
     let mut samples = Samples::default();
     for (slot, answer) in stream::iter(asks).buffered(AT_ONCE).collect::<Vec<_>>().await {
-        let Ok(Sample { weight, rows }) = answer else {
-            samples.unmeasured.push(ring.pnodes()[ring.index_of(slot)].name.clone());
+        let name = ring.pnodes()[ring.index_of(slot)].name.clone();
+        let Ok(Sample { weight, rows, disk }) = answer else {
+            samples.unmeasured.push(name);
             continue;
         };
+        samples.disks.extend(disk.map(|disk| (name, disk)));
         let own = rows.into_iter().filter(|(point, _)| ring.locate_point(Point(*point)).entry.slot == slot);
         samples.rows.extend(own.map(|(point, bytes)| {
             (Point(point), Size { rows: weight, bytes: weight * f64::from(bytes), requests_per_second: 0.0 })
@@ -104,7 +107,11 @@ pub async fn sizes(control: &Control, ring: &Ring, sort: SortBy, limit: usize) -
             .pnodes()
             .iter()
             .zip(by_pnode)
-            .map(|(pnode, size)| PnodeSize { name: pnode.name.clone(), size })
+            .map(|(pnode, size)| PnodeSize {
+                name: pnode.name.clone(),
+                disk: samples.disks.get(&pnode.name).copied(),
+                size,
+            })
             .sorted_by(|a, b| a.name.cmp(&b.name))
             .collect(),
         vnodes: first

@@ -6,11 +6,12 @@ use std::{collections::BTreeMap, sync::Arc};
 use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use jiff::SignedDuration;
+use parking_lot::Mutex;
 
 use super::{
     abandoned, addresses,
     restored::halt_if_ahead,
-    shards::{self, AT_ONCE, Shards},
+    shards::{self, Shards},
 };
 use crate::{
     clock,
@@ -18,6 +19,7 @@ use crate::{
         context::{Control, compute},
         rules::{
             fault::Fault,
+            findings::{pnodes::Unwell, ring_flag},
             kept,
             pnodes::{check_identity, compare, version_seen},
         },
@@ -25,15 +27,18 @@ use crate::{
     placement::{Backend, Pnode, coalesce},
     protocol::{
         ApiError,
+        finding::{Finding, FindingCode},
         operation::HoldCode,
         shard::{Change, Expected, Inspect},
     },
 };
 
+/// So many, because each that is silent takes seconds, and a finding must not wait for them in turn.
+const AT_ONCE: usize = 1024;
 const REWIND_SHOWN_FOR: SignedDuration = SignedDuration::from_hours(24);
 
 /// Finds an address that leads to a bad database, while another leads to the pnode's own.
-async fn check_addresses(control: &Control, pnode: &Pnode, expected: &Expected) -> Result<(), Fault> {
+async fn check_addresses(control: &Control, ring: &str, pnode: &Pnode, expected: &Expected) -> Result<(), Unwell> {
     if pnode.urls.len() < 2 {
         return Ok(());
     }
@@ -46,28 +51,24 @@ async fn check_addresses(control: &Control, pnode: &Pnode, expected: &Expected) 
         })
         .partition_result();
     let (Some(_), Some(url)) = (good.first(), bad.first()) else { return Ok(()) };
-    let message = format!(
-        "pnode {0}: {url} leads to a copy of its database, or to another, and requests sent there fail; point that \
-         shard at the right database, or run `ringway pnode set-url {0} {1}`",
-        pnode.name,
-        good.join(" ")
-    );
-    Err(Fault::permanent(HoldCode::ForeignIdentity, message).on(&pnode.name))
-}
-
-fn with_remedy(fault: Fault, pnode: &str) -> Fault {
-    match fault.hold {
-        Some(HoldCode::ForeignIdentity | HoldCode::ShardRestored | HoldCode::FenceMismatch) => {
-            Fault { message: format!("{}; see `ringway pnode recover {pnode}`", fault.message), ..fault }
-        }
-        _ => fault,
-    }
+    let name = &pnode.name;
+    let message =
+        format!("pnode {name}: {url} leads to a copy of its database, or to another, and requests sent there fail");
+    Err(Unwell {
+        fault: Fault::permanent(HoldCode::ForeignIdentity, message).on(name),
+        code: FindingCode::WrongDatabase,
+        remedy: format!(
+            "point that shard at the right database, or run `ringway pnode set-url {name} {}{}`",
+            good.join(" "),
+            ring_flag(ring)
+        ),
+    })
 }
 
 pub struct Survey {
     /// What is wrong with each pnode that has trouble.
-    pub unwell: BTreeMap<String, Fault>,
-    pub warnings: Vec<String>,
+    pub unwell: BTreeMap<String, Unwell>,
+    pub warnings: Vec<Finding>,
 }
 
 /// `tidy` also discards unfinished copies, lets kept rows go, and quarantines abandoned addresses.
@@ -80,8 +81,13 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
     let claimed = &claimed;
     let runs = &compute(|| ring.runs().collect::<Vec<_>>());
     let sound = head.check_running().is_ok();
+    // For each pnode whose address leads to the database of another, that other.
+    let strays = &Mutex::new(BTreeMap::new());
     let examine = async |pnode: &str| {
-        let found = shards.inspect(pnode, shards::INSPECT_TIMEOUT).await?;
+        let found = shards.look_at(pnode, shards::INSPECT_TIMEOUT).await?;
+        let owner = shards.members.iter().find(|(_, member)| member.expected.database_id == found.identity.database_id);
+        strays.lock().extend(owner.filter(|(owner, _)| *owner != pnode).map(|(owner, _)| (pnode.to_owned(), &**owner)));
+        shards.check_identity(pnode, &found)?;
         halt_if_ahead(control, ring, &format!("pnode {pnode}"), version_seen(&found, ring)).await?;
         let (disagreement, leftovers) = compare(ring, runs, pnode, &found.fence, claimed);
         if tidy && sound && !leftovers.is_empty() {
@@ -94,25 +100,34 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
     };
     let check = async |pnode: &Pnode| {
         let name = pnode.name();
+        let unwell = |fault| Unwell::new(fault, ring.name(), name);
         if ring.backend() == Backend::Http {
-            return shards.check(&[name], false).await.map(|()| None);
+            return shards.check(&[name], false).await.map(|()| None).map_err(unwell);
         }
         let Some(member) = shards.members.get(name) else { return Ok(None) };
-        let (addresses, found) = tokio::join!(check_addresses(control, pnode, &member.expected), examine(name));
-        let found = addresses.and(found.map_err(|fault| with_remedy(fault, name)))?;
+        let (addresses, found) =
+            tokio::join!(check_addresses(control, ring.name(), pnode, &member.expected), examine(name));
+        let found = addresses.and(found.map_err(unwell))?;
         match member.pulse.failure().filter(|_| sound) {
-            Some(why) => Err(Fault::transient(format!("pnode {name}: its database takes no writes: {why}"))),
+            Some(why) => Err(Unwell::taking_no_writes(name, why)),
             None => Ok(Some(found)),
         }
     };
     let checks =
         stream::iter(ring.pnodes().iter().map(&check).collect_vec()).buffered(AT_ONCE).collect::<Vec<_>>().await;
+    let strays = strays.lock().clone();
     let mut well = BTreeMap::new();
     let mut unwell = BTreeMap::new();
     for (pnode, checked) in ring.pnodes().iter().zip(checks) {
         match checked {
             Ok(found) => well.extend(found.map(|found| (pnode.name.clone(), found))),
-            Err(fault) => _ = unwell.insert(pnode.name.clone(), fault),
+            Err(Unwell { fault, .. }) if strays.contains_key(pnode.name()) => {
+                let found_at =
+                    strays.iter().find(|(_, owner)| **owner == pnode.name).and_then(|(at, _)| ring.header().pnode(at));
+                let found_at = found_at.map(|other| &other.urls[..]);
+                unwell.insert(pnode.name.clone(), Unwell::misaddressed(fault, ring.name(), pnode.name(), found_at));
+            }
+            Err(other) => _ = unwell.insert(pnode.name.clone(), other),
         }
     }
     let now = clock::now();
@@ -124,7 +139,8 @@ pub async fn survey(control: &Arc<Control>, name: &str, tidy: bool) -> Result<Su
     }
     let rewinds = shards.members.iter().filter_map(|(pnode, member)| {
         let rewind = member.pulse.rewind.as_ref().filter(|rewind| now.duration_since(rewind.to) < REWIND_SHOWN_FOR)?;
-        Some(format!("pnode {pnode}: {rewind}"))
+        let remedy = "have clients send the writes of that time again; this stays for a day";
+        Some(Finding::new(FindingCode::PnodeRewound, pnode, format!("pnode {pnode}: {rewind}"), remedy).downgraded())
     });
     Ok(Survey { unwell, warnings: rewinds.chain(kept::delays(&well, now)).collect() })
 }

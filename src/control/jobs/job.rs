@@ -179,7 +179,8 @@ impl Job {
                 queued = true;
             }
             let Some(other) = waits_for else { return Ok(()) };
-            self.meter.say(format!("waiting for operation {other}, which has claimed some of the same vnodes"));
+            self.meter
+                .say_waiting(format!("waiting for operation {other}, which has claimed some of the same vnodes"), true);
             _ = tokio::time::timeout(Duration::from_millis(500), wakes.changed()).await;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }

@@ -97,6 +97,6 @@ pub async fn delete(job: &Job) -> Result<String, Stop> {
             .await?;
         job.save(Checkpoint { stage: Stage::Closing, ..job.checkpoint() }).await?;
     }
-    shards.direct_all(version, shards.to_each(|_| Change::Leave)).await?;
+    shards.direct_all(version, shards.to_each(|_| Change::Leave)).await.map_err(Fault::expected)?;
     Ok(format!("deleted ring {}", job.ring_name))
 }

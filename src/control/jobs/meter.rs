@@ -53,6 +53,10 @@ struct Reading {
     detail: String,
     /// How many moves' worth of each leg of the wave is behind it.
     legs: BTreeMap<usize, f64>,
+    /// Useful steps that show in no figure.
+    steps: u64,
+    /// The fraction and the rows at the last `take_advance`.
+    reported: (f64, u64),
 }
 
 pub struct Meter {
@@ -65,12 +69,24 @@ impl Meter {
     pub fn new(progress: Progress, detail: String) -> Self {
         Self {
             start: (Instant::now(), progress.clone()),
-            reading: Mutex::new(Reading { progress, detail, legs: BTreeMap::new() }),
+            reading: Mutex::new(Reading {
+                reported: (progress.fraction, progress.rows_copied),
+                progress,
+                detail,
+                legs: BTreeMap::new(),
+                steps: 0,
+            }),
         }
     }
 
     pub fn say(&self, detail: impl Into<String>) {
-        self.reading.lock().detail = detail.into().replace('\0', "");
+        self.say_waiting(detail, false);
+    }
+
+    /// A delay that is expected is only a warning.
+    pub fn say_waiting(&self, detail: impl Into<String>, expects_delay: bool) {
+        let mut reading = self.reading.lock();
+        (reading.detail, reading.progress.expects_delay) = (detail.into().replace('\0', ""), expects_delay);
     }
 
     pub fn detail(&self) -> String {
@@ -91,10 +107,26 @@ impl Meter {
         self.reading.lock().legs.insert(leg, moves);
     }
 
-    pub fn end_wave(&self, moves_done: u64) {
+    /// Takes the number of moves that are done, or why they were rolled back.
+    pub fn end_wave(&self, outcome: Result<u64, &str>) {
+        let Reading { legs, progress, .. } = &mut *self.reading.lock();
+        legs.clear();
+        progress.phase = None;
+        progress.moves_done += outcome.unwrap_or(0);
+        progress.rollbacks = if outcome.is_ok() { 0 } else { progress.rollbacks + 1 };
+        progress.rollback_cause = outcome.err().map(|cause| cause.replace('\0', ""));
+    }
+
+    pub fn add_step(&self) {
+        self.reading.lock().steps += 1;
+    }
+
+    /// Whether any work has been done since the last time that this was asked.
+    pub fn take_advance(&self) -> bool {
+        let Progress { fraction, rows_copied, .. } = self.progress();
         let mut reading = self.reading.lock();
-        reading.legs.clear();
-        (reading.progress.moves_done, reading.progress.phase) = (reading.progress.moves_done + moves_done, None);
+        let (old_fraction, old_rows) = std::mem::replace(&mut reading.reported, (fraction, rows_copied));
+        std::mem::take(&mut reading.steps) > 0 || fraction > old_fraction || rows_copied > old_rows
     }
 
     pub fn add_rows(&self, rows: u64) {

@@ -89,5 +89,7 @@ async fn close(shards: &Shards, ring: &Ring, version: RingVersion, after_seconds
         orders.insert(pnode.name.clone(), told);
     }
     shards.fence(version, orders).await?;
-    purging.map_or(Ok(()), |pnode| Err(Fault::transient(format!("pnode {pnode} is purging an unfinished copy"))))
+    purging.map_or(Ok(()), |pnode| {
+        Err(Fault::transient(format!("pnode {pnode} is purging an unfinished copy")).expected())
+    })
 }

@@ -167,7 +167,7 @@ async fn retire(job: &Job) -> Result<(), Stop> {
     }
     let summary = format!("removed {}", leaving.iter().map(|name| format!("pnode {name}")).join(", "));
     if job.backend == Backend::Store {
-        check_secured(job, &leaving).await?;
+        check_secured(job, &leaving).await.map_err(Fault::expected)?;
         // Leaving takes a version of its own, so that no earlier order to join can undo it.
         if job.checkpoint().version == RingVersion::default() {
             let change = job.begin_on_ring().await?;
@@ -181,7 +181,8 @@ async fn retire(job: &Job) -> Result<(), Stop> {
                 job.checkpoint().version,
                 leaving.iter().map(|name| (name.clone(), Change::Leave)).collect_vec(),
             )
-            .await?;
+            .await
+            .map_err(Fault::expected)?;
     }
     let change = job.begin_on_ring().await?;
     let mut header = (**change.ring.header()).clone();

@@ -9,7 +9,10 @@ use super::{barrier, job::Job};
 use crate::{
     control::{
         fleet::survey::survey,
-        rules::fault::{Fault, Stop},
+        rules::{
+            fault::{Fault, Stop},
+            findings::pnodes::Unwell,
+        },
     },
     placement::{Point, PointRange, Ring},
     protocol::{
@@ -28,7 +31,7 @@ fn owns_nothing(ring: &Ring, pnode: &str) -> bool {
 pub async fn run(job: &Job) -> Result<String, Stop> {
     job.check_stop_requested()?;
     let mut faults = vec![];
-    for fault in survey(&job.control, &job.ring_name, true).await?.unwell.into_values() {
+    for fault in survey(&job.control, &job.ring_name, true).await?.unwell.into_values().map(Unwell::with_remedy) {
         match fault.hold {
             None => return Err(fault.into()),
             Some(_) => faults.push(fault),

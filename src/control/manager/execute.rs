@@ -12,6 +12,7 @@ use crate::{
         jobs::{self, job::Job},
         rules::{
             fault::{Fault, Stop},
+            findings::ring_flag,
             operation::Work,
         },
     },
@@ -87,8 +88,8 @@ async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), Fault> {
     };
     match stopped {
         Err(Stop::Fault(fault)) => {
-            job.meter.say(format!("waiting: {}", fault.message));
-            _ = publish(job, false).await;
+            job.meter.say_waiting(format!("waiting: {}", fault.message), fault.is_expected);
+            _ = publish(job, job.meter.take_advance()).await;
             Err(fault)
         }
         // The manager starts it again if it is still ours.
@@ -97,11 +98,7 @@ async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), Fault> {
 }
 
 fn next_command(job: &Job, code: HoldCode, pnode: Option<&str>) -> String {
-    let ring = if job.ring_name == crate::protocol::topology::DEFAULT_RING {
-        String::new()
-    } else {
-        format!(" --ring {}", job.ring_name)
-    };
+    let ring = ring_flag(&job.ring_name);
     match (code, pnode) {
         (HoldCode::ForeignIdentity | HoldCode::ShardRestored | HoldCode::FenceMismatch, Some(pnode)) => {
             format!("ringway pnode recover {pnode}{ring}")
@@ -117,13 +114,13 @@ async fn publish(job: &Job, advanced: bool) -> Result<(), ApiError> {
 }
 
 async fn report(job: Arc<Job>) {
-    let reading = || (job.meter.detail(), job.meter.progress());
+    let reading = || (job.meter.detail(), job.meter.progress().expects_delay);
     let mut last = reading();
     loop {
         tokio::time::sleep(REPORT_EVERY).await;
         let now = reading();
-        let advanced = now.1.fraction > last.1.fraction || now.1.rows_copied > last.1.rows_copied;
-        if (advanced || now.0 != last.0) && publish(&job, advanced).await.is_ok() {
+        let advanced = job.meter.take_advance();
+        if (advanced || now != last) && publish(&job, advanced).await.is_ok() {
             last = now;
         }
     }

@@ -42,16 +42,19 @@ pub async fn keep_session(control: Arc<Control>, task: Task) -> Result<Infallibl
             has_joined = true;
             sessions::expire_and_elect(&db, &control.incarnation).await
         };
-        let result = timeout(BEAT_TIMEOUT, beat)
-            .await
-            .unwrap_or_else(|_| Err(Code::Unavailable.because("PostgreSQL did not answer in time")));
+        let result = match control.heartbeat.check().await {
+            Ok(()) => timeout(BEAT_TIMEOUT, beat)
+                .await
+                .unwrap_or_else(|_| Err(Code::Unavailable.because("PostgreSQL did not answer in time"))),
+            Err(error) => Err(error.into()),
+        };
         task.report(&result);
         if control.is_primary.swap(result == Ok(true), Relaxed) != (result == Ok(true)) {
             control.wake_loops.send_replace(());
         }
         *control.health.lock() = result.clone().map(drop).map_err(|error| Code::Unavailable.because(error.message));
         if result.is_err() {
-            control.database.migrate_if_wiped().await?;
+            control.heartbeat.migrate_if_wiped().await?;
         }
         // One that is not primary also wakes on a notification, in case the primary has left.
         sleep(TICK / 5).await;

@@ -15,11 +15,14 @@ pub struct Fault {
     /// The wave's copy has lost commits, and has to be made again.
     #[serde(default)]
     pub spoils_copy: bool,
+    /// It is a wait that is part of the work, such as for a purge.
+    #[serde(skip)]
+    pub is_expected: bool,
 }
 
 impl Fault {
     pub fn transient(message: impl Into<String>) -> Self {
-        Self { hold: None, message: message.into(), pnode: None, spoils_copy: false }
+        Self { hold: None, message: message.into(), pnode: None, spoils_copy: false, is_expected: false }
     }
 
     pub fn lost_copy(message: impl Into<String>) -> Self {
@@ -28,6 +31,10 @@ impl Fault {
 
     pub fn permanent(code: HoldCode, message: impl Into<String>) -> Self {
         Self { hold: Some(code), ..Self::transient(message) }
+    }
+
+    pub fn expected(self) -> Self {
+        Self { is_expected: true, ..self }
     }
 
     pub fn on(self, pnode: &str) -> Self {
@@ -48,7 +55,7 @@ impl From<ApiError> for Fault {
             Code::Internal | Code::BadRequest => Some(HoldCode::Unexpected),
             _ => None,
         };
-        Self { hold, message: error.message, pnode: None, spoils_copy: false }
+        Self { hold, message: error.message, pnode: None, spoils_copy: false, is_expected: false }
     }
 }
 

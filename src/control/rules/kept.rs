@@ -7,7 +7,10 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{
     placement::{PointRange, any_overlap, coalesce, without},
-    protocol::shard::Inspection,
+    protocol::{
+        finding::{Finding, FindingCode},
+        shard::Inspection,
+    },
 };
 
 /// A standby that lags by less is not worth a warning.
@@ -28,13 +31,13 @@ pub fn expiries(
 }
 
 /// Names the pnodes whose standbys have been holding up a purge.
-pub fn delays(well: &BTreeMap<String, Inspection>, now: Timestamp) -> impl Iterator<Item = String> {
+pub fn delays(well: &BTreeMap<String, Inspection>, now: Timestamp) -> impl Iterator<Item = Finding> {
     let overdue =
         coalesce(well.values().flat_map(|found| found.fence.ranges(|status| status.is_due(now - USUAL_DELAY))));
     well.iter().filter(move |(_, found)| any_overlap(&found.unreplicated, &overdue)).map(|(pnode, _)| {
-        format!(
-            "pnode {pnode}: a standby lacks vnodes that have moved here, so their sources keep the rows; let it catch \
-             up, or drop its replication slot"
-        )
+        let message =
+            format!("pnode {pnode}: a standby lacks vnodes that have moved here, so their sources keep the rows");
+        Finding::new(FindingCode::StandbyLagging, pnode, message, "let it catch up, or drop its replication slot")
+            .downgraded()
     })
 }

@@ -5,6 +5,7 @@ pub mod claims;
 pub mod copies;
 pub mod fates;
 pub mod fault;
+pub mod findings;
 pub mod kept;
 pub mod manifest;
 pub mod operation;

@@ -5,6 +5,7 @@ pub mod claims;
 pub mod doubts;
 pub mod events;
 pub mod exports;
+pub mod findings;
 pub mod members;
 pub mod moves;
 pub mod operations;
@@ -27,11 +28,11 @@ pub(crate) static SCHEMA: Schema = Schema {
     migrations: &[
         ("V1__rings", include_str!("../../../migrations/control/V1__rings.sql")),
         ("V2__pulses_and_doubts", include_str!("../../../migrations/control/V2__pulses_and_doubts.sql")),
+        ("V3__findings_and_clock_steps", include_str!("../../../migrations/control/V3__findings_and_clock_steps.sql")),
     ],
     // A manager that freezes inside a transaction loses its locks before it loses its session.
     settings: "SET idle_in_transaction_session_timeout = '2s'; SET lock_timeout = '10s'; SET statement_timeout = '60s'",
     patience: Duration::from_secs(65),
-    serves_read_only: false,
 };
 
 pub type Stored<T> = Result<T, ApiError>;

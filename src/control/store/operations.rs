@@ -6,7 +6,10 @@ use tokio_postgres::{Row, types::Json};
 
 use super::{Stored, claims, events, json, moves, rings::Author, word};
 use crate::{
-    control::rules::operation::{Checkpoint, StopRequest, Work},
+    control::rules::{
+        findings::operations::is_stuck,
+        operation::{Checkpoint, StopRequest, Work},
+    },
     postgres::Connection,
     protocol::{
         ApiError, Code,
@@ -40,6 +43,11 @@ pub struct Record {
 fn record(row: &Row) -> Stored<Record> {
     let (state, group, staffed, now): (OperationState, String, bool, Timestamp) =
         (word(row, "state")?, row.get("grp"), row.get("staffed"), row.get("now"));
+    let seconds_without_progress = now.duration_since(row.get("progressed_at")).as_secs_f64();
+    let mut progress: Progress = json(row, "progress")?;
+    if state.is_active() && is_stuck(&progress, seconds_without_progress) {
+        (progress.rows_per_second, progress.eta_seconds) = (0, None);
+    }
     let shown = Operation {
         id: OperationId(row.get("id")),
         ring: row.get("ring"),
@@ -51,7 +59,7 @@ fn record(row: &Row) -> Stored<Record> {
             row.get("detail")
         },
         held: (state == OperationState::Held).then(|| json(row, "held")).transpose()?,
-        progress: json(row, "progress")?,
+        progress,
         moves: vec![],
         next_moves_after: None,
         tuning: json(row, "tuning")?,
@@ -70,7 +78,7 @@ fn record(row: &Row) -> Stored<Record> {
         checkpoint: json(row, "memo")?,
         stop_request: row.get::<_, Option<&str>>("ordered").map(|_| word(row, "ordered")).transpose()?,
         turn: row.get("turn"),
-        seconds_without_progress: now.duration_since(row.get("progressed_at")).as_secs_f64(),
+        seconds_without_progress,
         staffed,
         now,
     })

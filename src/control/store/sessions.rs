@@ -105,6 +105,10 @@ pub async fn proxies(db: &Connection, ring_id: &str) -> Stored<Vec<ProxySession>
         .collect())
 }
 
+pub async fn has_had_proxy(db: &Connection, ring_id: &str) -> Stored<bool> {
+    Ok(db.first("SELECT FROM proxied_rings WHERE ring_id = $1", &[&ring_id]).await?.is_some())
+}
+
 pub async fn evict(db: &Connection, ring_id: &str, proxy: &str) -> Stored<bool> {
     let sql = "WITH gone AS (DELETE FROM proxies WHERE (ring_id, id) = ($1, $2) RETURNING 1)
         SELECT append_event('proxy_evicted', jsonb_build_object('ring', name, 'proxy', $2::text))

@@ -66,7 +66,8 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
 }
 
 async fn status(proxy: Shared, Query(wait): Query<StatusWait>) -> Json<ProxyStatus> {
-    Json(proxy.feed.status(wait, || proxy.held_writes.load(Relaxed)).await)
+    let status = proxy.feed.status(wait, || proxy.held_writes.load(Relaxed)).await;
+    Json(ProxyStatus { failures: proxy.failures.report(std::time::Instant::now()), ..status })
 }
 
 /// Polls control now, and answers as `/status` does.

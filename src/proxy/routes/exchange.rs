@@ -10,12 +10,13 @@ use std::{
 };
 
 use bytes::{Buf, BufMut, Bytes};
-use http::request::Parts;
+use http::{StatusCode, Version, header, request::Parts};
 use hyper::body::{Body as HttpBody, Frame, Incoming};
 use tokio::io::AsyncWrite;
 
 use crate::proxy::{
     context::Proxy,
+    request::Client,
     upstream::{
         framing::Framing,
         head::{self, Answer},
@@ -27,11 +28,15 @@ use crate::proxy::{
 
 const STREAM_BUFFER_BYTES: usize = 64 << 10;
 
+#[derive(Debug, thiserror::Error)]
 pub enum Trouble {
-    /// The client did not send all of its body.
+    #[error("the body was cut short")]
     Client,
+    #[error("it closed the connection")]
     Closed,
+    #[error("{0}")]
     Garbled(&'static str),
+    #[error("nothing moved for the whole of --upstream-timeout")]
     Silence,
 }
 
@@ -83,18 +88,33 @@ impl Exchange {
         Ok(progressed)
     }
 
-    pub async fn answer(&mut self, proxy: &Proxy, request: &mut Parts) -> Result<Answer, Trouble> {
-        let patience = proxy.settings.upstream_timeout;
+    pub async fn answer(&mut self, client: &Client, request: &mut Parts) -> Result<Answer, Trouble> {
+        let patience = client.worker.proxy.settings.upstream_timeout;
         self.link.deadline.as_mut().reset((self.link.used_at + patience).into());
-        poll_fn(|context| {
+        // A client that asked for 100 gets it from hyper, as its body is first read.
+        let expects_continue = self.upload.is_some() && request.headers.contains_key(header::EXPECT);
+        let takes_interim = request.version == Version::HTTP_11;
+        let mut has_interim = false;
+        let answer = poll_fn(|context| {
             if self.push(context)? && self.upload.is_some() {
                 self.link.deadline.as_mut().reset(tokio::time::Instant::now() + patience);
             }
-            while let Poll::Ready(read) = self.link.poll_fill(context, HEAD_BUFFER_BYTES) {
+            // Nothing more is read until the client has taken what it was sent.
+            while (!has_interim || client.interim_answers.poll_sent(context).is_ready())
+                && let Poll::Ready(read) = self.link.poll_fill(context, HEAD_BUFFER_BYTES)
+            {
                 if !matches!(read, Ok(1..)) {
                     return Poll::Ready(Err(Trouble::Closed));
                 }
-                if let Some(answer) = head::read_answer(&mut self.link.input, &request.method, &mut request.headers)
+                let Link { input, deadline, .. } = &mut *self.link;
+                let interim = |status, head: &[u8]| {
+                    deadline.as_mut().reset(tokio::time::Instant::now() + patience);
+                    if takes_interim && !(expects_continue && status == StatusCode::CONTINUE) {
+                        client.interim_answers.push(head);
+                        has_interim = true;
+                    }
+                };
+                if let Some(answer) = head::read_answer(input, &request.method, &mut request.headers, interim)
                     .map_err(Trouble::Garbled)?
                 {
                     return Poll::Ready(Ok(answer));
@@ -102,7 +122,12 @@ impl Exchange {
             }
             self.link.deadline.as_mut().poll(context).map(|()| Err(Trouble::Silence))
         })
-        .await
+        .await;
+        if has_interim {
+            let sent = tokio::time::timeout(patience, poll_fn(|context| client.interim_answers.poll_sent(context)));
+            Box::pin(sent).await.map_err(|_| Trouble::Client)?;
+        }
+        answer
     }
 
     pub fn finish(self, servers: &Servers) {
@@ -117,7 +142,37 @@ pub struct Download {
     pub exchange: Option<Exchange>,
     pub framing: Framing,
     pub upstream: Arc<Upstream>,
+    pub proxy: Arc<Proxy>,
+    /// The time for the server's next byte is running. It does not run while the client is what we wait for.
+    pub is_waiting: bool,
     pub _view: Arc<View>,
+}
+
+impl Download {
+    fn poll_data(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Trouble>> {
+        while let Some(exchange) = &mut self.exchange {
+            self.is_waiting &= !exchange.push(context)?;
+            let data = self.framing.take(&mut exchange.link.input).map_err(Trouble::Garbled)?;
+            if let Some(exchange) = self.exchange.take_if(|_| self.framing.is_done()) {
+                exchange.finish(&self.upstream.servers);
+            }
+            let (None, Some(Exchange { link, .. })) = (&data, &mut self.exchange) else { return Poll::Ready(Ok(data)) };
+            match link.poll_fill(context, STREAM_BUFFER_BYTES) {
+                Poll::Ready(Ok(0)) if self.framing == Framing::UntilClose => break,
+                Poll::Ready(Ok(0) | Err(_)) => return Poll::Ready(Err(Trouble::Closed)),
+                Poll::Ready(Ok(_)) => self.is_waiting = false,
+                Poll::Pending => {
+                    if !std::mem::replace(&mut self.is_waiting, true) {
+                        link.deadline
+                            .as_mut()
+                            .reset(tokio::time::Instant::now() + self.proxy.settings.upstream_timeout);
+                    }
+                    return link.deadline.as_mut().poll(context).map(|()| Err(Trouble::Silence));
+                }
+            }
+        }
+        Poll::Ready(Ok(None))
+    }
 }
 
 impl HttpBody for Download {
@@ -126,23 +181,14 @@ impl HttpBody for Download {
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
-        while let Some(exchange) = &mut this.exchange {
-            exchange.push(context).map_err(|_| io::Error::other("the request's body was cut short"))?;
-            let data = this.framing.take(&mut exchange.link.input).map_err(io::Error::other)?;
-            if let Some(exchange) = this.exchange.take_if(|_| this.framing.is_done()) {
-                exchange.finish(&this.upstream.servers);
+        let data = ready!(this.poll_data(context)).map_err(|trouble| {
+            if !matches!(trouble, Trouble::Client) {
+                this.proxy
+                    .failures
+                    .request_failed(&this.upstream.pnode.name, &format!("in the middle of an answer, {trouble}"));
             }
-            if let Some(data) = data {
-                return Poll::Ready(Some(Ok(Frame::data(data))));
-            }
-            if let Some(exchange) = &mut this.exchange
-                && ready!(exchange.link.poll_fill(context, STREAM_BUFFER_BYTES))? == 0
-            {
-                return Poll::Ready(
-                    (this.framing != Framing::UntilClose).then(|| Err(io::ErrorKind::UnexpectedEof.into())),
-                );
-            }
-        }
-        Poll::Ready(None)
+            io::Error::other(trouble)
+        });
+        Poll::Ready(data.transpose().map(|data| data.map(Frame::data)))
     }
 }

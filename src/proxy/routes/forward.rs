@@ -3,12 +3,12 @@
 
 use std::{sync::Arc, time::Instant};
 
-use http::{Method, Request, Response, request::Parts};
+use http::{Method, Request, Response, Version, header, request::Parts};
 use http_body_util::{Either, Full};
 use hyper::body::{Body as _, Incoming};
 
 use super::{
-    body::Body,
+    body::{Body, whole},
     exchange::{Download, Exchange, Trouble},
 };
 use crate::{
@@ -16,9 +16,8 @@ use crate::{
     placement::{Point, Ring, rule::KeyRule},
     protocol::{ApiError, Code, batch::Refusal},
     proxy::{
-        context::Proxy,
         hold::{HeldRequest, Refused},
-        request::Context,
+        request::{Client, Context},
         upstream::{
             framing::Framing,
             head::{self, Answer, Hop},
@@ -47,6 +46,10 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
     let worker = &context.client.worker;
     let proxy = &context.client.worker.proxy;
     let (head, body) = request.into_parts();
+    head::check_request(&head).map_err(|why| Code::BadRequest.because(why))?;
+    if head::forwards_left(&head) == Some(0) {
+        return Ok(whole(Response::default()));
+    }
     let mut view = worker.view()?;
     let point = point(&view.ring, &head)?;
     let writes = !matches!(head.method, Method::GET | Method::HEAD | Method::OPTIONS);
@@ -57,6 +60,7 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
         client: &context.client.address,
         tls: credentials.serves_tls(),
         authorization_is_ours: credentials.has_tokens(),
+        trusts_scheme: proxy.settings.trust_forwarded_proto,
     };
     let length = if body.is_end_stream() { Some(0) } else { body.size_hint().exact() };
     let mut outgoing =
@@ -69,10 +73,25 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
         let upstream = &context.placed.insert(view.place(&found)).upstream;
         let (refusal, by_ring) = match retry::gate(&found.entry, routed, writes) {
             Err(refusal) => (refusal, true),
-            Ok(()) => match send(proxy, &view, upstream, &mut outgoing).await {
-                Ok(response) => return Ok(response),
+            Ok(()) => match send(context.client, &view, upstream, &mut outgoing).await {
+                Ok(response) if response.status().is_server_error() => {
+                    proxy.failures.request_failed(&upstream.pnode.name, &format!("it answered {}", response.status()));
+                    return Ok(response);
+                }
+                Ok(response) => {
+                    proxy.failures.succeeded(&upstream.pnode.name, writes);
+                    return Ok(response);
+                }
                 Err(Failure::Unsent(why)) => (Refusal::Unavailable(why.0), false),
-                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Sent(trouble @ Trouble::Client)) => {
+                    return Err(Code::BadRequest.because(trouble.to_string()));
+                }
+                Err(Failure::Sent(trouble)) => {
+                    let (pnode, cause) = (&upstream.pnode.name, trouble.to_string());
+                    let code = if matches!(trouble, Trouble::Silence) { Code::Timeout } else { Code::OutcomeUnknown };
+                    let message = format!("pnode {pnode} may or may not have applied the request: {cause}");
+                    return Err(hold.fail(pnode, &cause, code.because(message)));
+                }
             },
         };
         drop(view);
@@ -92,18 +111,21 @@ pub struct Outgoing<'a> {
 
 pub enum Failure {
     Unsent(DialError),
-    Final(ApiError),
+    Sent(Trouble),
 }
 
 pub async fn send(
-    proxy: &Proxy,
+    client: &Client,
     view: &Arc<View>,
     upstream: &Arc<Upstream>,
     outgoing: &mut Outgoing<'_>,
 ) -> Result<Response<Body>, Failure> {
-    let servers = &upstream.servers;
-    let mut link = servers.take_idle(outgoing.now);
+    let (proxy, servers) = (&client.worker.proxy, &upstream.servers);
     let mut may_repeat = !outgoing.writes && outgoing.body.is_none();
+    // Nothing may come between the check that a connection is open and the request that relies on it.
+    yield_to_ready_tasks().await;
+    let may_reuse = may_repeat || !proxy.settings.fresh_write_connections;
+    let mut link = may_reuse.then(|| servers.take_idle(outgoing.now, may_repeat)).flatten();
     let (mut exchange, Answer { status, mut framing, keep_alive }) = loop {
         let mut link = match link.take() {
             Some(link) => link,
@@ -124,22 +146,21 @@ pub async fn send(
             sent: false,
             reusable: true,
         };
-        yield_to_ready_tasks().await;
-        let error = match exchange.answer(proxy, &mut outgoing.head).await {
+        match exchange.answer(client, &mut outgoing.head).await {
             Ok(answer) => break (exchange, answer),
-            Err(Trouble::Client) => return Err(Failure::Final(Code::BadRequest.because("the body was cut short"))),
-            Err(Trouble::Closed) if std::mem::take(&mut may_repeat) => continue,
-            Err(Trouble::Closed) => Code::OutcomeUnknown.because("it closed the connection"),
-            Err(Trouble::Garbled(why)) => Code::OutcomeUnknown.because(why),
-            Err(Trouble::Silence) => Code::Timeout.because("nothing moved for the whole of --upstream-timeout"),
-        };
-        servers.pass_over(exchange.link.origin);
-        return Err(Failure::Final(
-            error.about(format_args!("pnode {} may or may not have applied the request", upstream.pnode.name)),
-        ));
+            Err(Trouble::Client) => return Err(Failure::Sent(Trouble::Client)),
+            Err(Trouble::Closed) if std::mem::take(&mut may_repeat) => servers.close_idle(),
+            Err(trouble) => {
+                servers.avoid(&exchange.link);
+                return Err(Failure::Sent(trouble));
+            }
+        }
     };
+    if outgoing.head.version == Version::HTTP_10 && outgoing.head.headers.contains_key(header::TRANSFER_ENCODING) {
+        return Err(Failure::Sent(Trouble::Garbled("its answer has a transfer coding, which HTTP/1.0 cannot carry")));
+    }
 
-    exchange.reusable &= keep_alive;
+    exchange.reusable &= keep_alive && may_reuse;
     let body = match framing {
         Framing::Length(length) if length <= exchange.link.input.len() as u64 => {
             let whole = framing.take(&mut exchange.link.input).ok().flatten().unwrap_or_default();
@@ -150,6 +171,8 @@ pub async fn send(
             exchange: Some(exchange),
             framing,
             upstream: Arc::clone(upstream),
+            proxy: Arc::clone(proxy),
+            is_waiting: false,
             _view: Arc::clone(view),
         }))),
     };

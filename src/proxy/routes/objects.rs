@@ -86,15 +86,22 @@ async fn exchange(
             Ok(()) => match submit(upstream, hold.queue_deadline()).outcome().await {
                 Outcome::Refused(refusal) => (refusal, false),
                 Outcome::Unknown(why) => {
-                    return Err(Code::OutcomeUnknown
-                        .because(format!("the write may or may not have been applied; read it to find out: {why}")));
+                    let message = format!("the write may or may not have been applied; read it to find out: {why}");
+                    return Err(hold.fail(&upstream.pnode.name, &why, Code::OutcomeUnknown.because(message)));
                 }
                 Outcome::TimedOut => {
-                    return Err(Code::Timeout.because(
-                        "the pnode did not answer, so the write may or may not be applied; read it to find out",
+                    let message =
+                        "the pnode did not answer, so the write may or may not be applied; read it to find out";
+                    return Err(hold.fail(
+                        &upstream.pnode.name,
+                        "it did not answer in time",
+                        Code::Timeout.because(message),
                     ));
                 }
-                outcome => return Ok(outcome),
+                outcome => {
+                    worker.proxy.failures.succeeded(&upstream.pnode.name, written.is_some());
+                    return Ok(outcome);
+                }
             },
         };
         drop(view);

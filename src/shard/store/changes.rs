@@ -29,8 +29,9 @@ pub async fn points(db: &Connection, range: PointRange) -> Result<Vec<Point>, Db
 
 pub async fn remove(db: &Connection, points: &[Point], ids: &[i64]) -> Result<(), DbError> {
     let points: Vec<_> = points.iter().map(|point| point.to_bigint()).collect();
-    let sql = "DELETE FROM changes c USING unnest($1::bigint[], $2::bigint[]) AS t (point, id) WHERE (c.point, c.id) \
-               = (t.point, t.id)";
+    let sql = "DELETE FROM changes WHERE ctid = ANY(ARRAY(
+        SELECT c.ctid FROM unnest($1::bigint[], $2::bigint[]) AS t (point, id),
+            LATERAL (SELECT ctid FROM changes WHERE (point, id) = (t.point, t.id) OFFSET 0) c))";
     db.execute(sql, &[&points, &ids]).await.map(drop)
 }
 
@@ -38,7 +39,8 @@ pub async fn remove(db: &Connection, points: &[Point], ids: &[i64]) -> Result<()
 /// entry for a copy that starts meanwhile is not seen.
 pub async fn sweep(db: &Connection) -> Result<u64, DbError> {
     let sql = "DELETE FROM changes WHERE ctid = ANY(ARRAY(
-        SELECT c.ctid FROM fences f JOIN changes c ON c.point BETWEEN f.first_point AND f.last_point
-        WHERE f.hold NOT IN ('logging', 'frozen') LIMIT 10000))";
+        SELECT c.ctid FROM (SELECT * FROM fences WHERE hold NOT IN ('logging', 'frozen') OFFSET 0) f,
+            LATERAL (SELECT ctid FROM changes WHERE point BETWEEN f.first_point AND f.last_point OFFSET 0) c
+        LIMIT 10000))";
     db.execute(sql, &[]).await
 }

@@ -3,6 +3,7 @@
 
 pub mod arrivals;
 mod changes;
+pub mod disk;
 mod listing;
 mod objects;
 pub mod pulse;
@@ -24,13 +25,14 @@ pub(crate) static SCHEMA: Schema = Schema {
     migrations: &[
         ("V1__objects", include_str!("../../../migrations/shard/V1__objects.sql")),
         ("V2__pulse_and_tokens", include_str!("../../../migrations/shard/V2__pulse_and_tokens.sql")),
+        ("V3__vacuum", include_str!("../../../migrations/shard/V3__vacuum.sql")),
     ],
     // Every statement here is meant to walk an index in order. Statistics are no guide to that on a
-    // table that has just received or purged most of its rows.
+    // table that has just received or purged most of its rows. For the same reason no statement joins a
+    // large table: the planner may scan all of one that it takes for empty, but a LATERAL lookup it cannot.
     settings: "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off;
         SET enable_sort = off; SET enable_hashjoin = off; SET enable_mergejoin = off; SET \
                max_parallel_workers_per_gather = 0;
         SET lock_timeout = '100ms'; SET statement_timeout = '8s'; SET idle_in_transaction_session_timeout = '3s'",
     patience: Duration::from_secs(9),
-    serves_read_only: true,
 };

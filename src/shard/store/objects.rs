@@ -30,7 +30,9 @@ impl Store {
         let sql = "SELECT (SELECT stamp FROM identity), k.at, o.etag, o.modified,
                 CASE WHEN octet_length(o.doc) <= $4 THEN o.doc END
             FROM unnest($1::text[], $2::text[], $3::text[]) WITH ORDINALITY AS k (account, bucket, name, at)
-            LEFT JOIN objects o ON (o.account, o.bucket, o.name) = (k.account, k.bucket, k.name)";
+            LEFT JOIN LATERAL (
+                SELECT etag, modified, doc FROM objects WHERE (account, bucket, name) = (k.account, k.bucket, k.name) OFFSET 0
+            ) o ON true";
         let [accounts, buckets, names] =
             [Key::account, Key::bucket, Key::name].map(|part| keys.iter().copied().map(part).collect_vec());
         let mut outcomes = vec![None; keys.len()];

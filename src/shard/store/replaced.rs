@@ -38,8 +38,9 @@ pub async fn page(db: &Connection, pnode: &str, after: Option<&str>, limit: u32)
 
 pub async fn remove(db: &Connection, ids: &[String]) -> Result<u64, DbError> {
     let (numbers, times): (Vec<_>, Vec<_>) = ids.iter().filter_map(|id| parse_id(id)).unzip();
-    let sql = "DELETE FROM replaced r USING unnest($1::bigint[], $2::timestamptz[]) AS t (id, at) WHERE (r.id, r.at) \
-               = (t.id, t.at)";
+    let sql = "DELETE FROM replaced WHERE ctid = ANY(ARRAY(
+        SELECT r.ctid FROM unnest($1::bigint[], $2::timestamptz[]) AS t (id, at),
+            LATERAL (SELECT ctid FROM replaced WHERE (id, at) = (t.id, t.at) OFFSET 0) r))";
     db.execute(sql, &[&numbers, &times]).await
 }
 

@@ -188,6 +188,7 @@ pub async fn sample(db: &Connection, pages: u32) -> Result<Sample, DbError> {
     let percent = (100.0 * pages.clamp(1, 4000) as f32 / total.max(1) as f32).min(100.0);
     let rows = db.query("SELECT point, octet_length(doc) FROM objects TABLESAMPLE SYSTEM ($1)", &[&percent]).await?;
     Ok(Sample {
+        disk: Some(super::disk::measure(db).await?),
         weight: 100.0 / f64::from(percent),
         rows: rows.iter().map(|row| (Point::from_bigint(row.get(0)).0, row.get::<_, i32>(1) as u32)).collect(),
     })

@@ -4,13 +4,13 @@
 use itertools::{EitherOrBoth, Itertools};
 use tokio_postgres::{Row, types::Json};
 
-use super::{arrivals, pulse, transfers};
+use super::{arrivals, disk, pulse, transfers};
 use crate::{
     placement::{Point, PointRange, RingVersion},
     postgres::{Connection, DbError, locks},
     protocol::{
         ApiError, Code,
-        fence::{Fence, Interval, RangeStatus},
+        fence::{Fence, Interval, RangeState, RangeStatus},
         shard::{Identity, Membership},
     },
     shard::state::{Contents, ShardState},
@@ -93,6 +93,11 @@ async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Resul
     let arrived = served.filter(|was| !was.status.state.serves()).map(|was| was.range).collect_vec();
     if !arrived.is_empty() {
         arrivals::add(transaction, &arrived).await?;
+    }
+    let mut emptied =
+        added.iter().filter(|it| it.status.state == RangeState::Absent).flat_map(|it| old.within(it.range));
+    if emptied.any(|was| was.status.state == RangeState::Purging) {
+        disk::ask_for_vacuum(transaction).await?;
     }
     transaction.execute("DELETE FROM fences WHERE first_point = ANY($1)", &[&gone]).await?;
     let sql = "INSERT INTO fences SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::text[], $4::text[], \

@@ -5,6 +5,7 @@ use std::{sync::Mutex, thread, time::Duration};
 use fastrand::Rng;
 use serde_json::json;
 
+use super::long_faults;
 use crate::support::*;
 
 pub const SHARDS: usize = 3;
@@ -17,6 +18,8 @@ pub struct Faults<'a> {
     /// Held by whoever may change the topology.
     pub operator: &'a Mutex<()>,
     pub random: Rng,
+    /// Each long fault so far, and how long it took to be named and to clear.
+    pub long: Vec<(&'static str, Duration, Duration)>,
 }
 
 /// A database's primary and its standby take turns on two ports.
@@ -28,7 +31,7 @@ impl Faults<'_> {
     /// The first faults are one of each kind, so that a short run has them all.
     pub fn apply(&mut self, cluster: &mut Cluster, number: usize) -> (&'static str, String) {
         let random = &mut self.random;
-        let kind = [20, 22, 24, 0, 6, 10, 12].get(number).copied().unwrap_or_else(|| random.u8(..25));
+        let kind = [20, 22, 24, 0, 6, 10, 12, 25].get(number).copied().unwrap_or_else(|| random.u8(..27));
         let lasts = Duration::from_millis(random.u64(50..800) * [1, 1, 1, 6][random.usize(..4)]);
         let mut processes: Vec<_> =
             cluster.controls.iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies).collect();
@@ -63,7 +66,15 @@ impl Faults<'_> {
                 server.fail_over(standby);
                 ("synchronous failover", format!("to {}", server.port))
             }
-            _ => ("failover of a target", self.fail_over_a_target(cluster)),
+            24 => ("failover of a target", self.fail_over_a_target(cluster)),
+            _ => {
+                let kinds = long_faults::KINDS;
+                let last = self.long.last().and_then(|(last, ..)| kinds.iter().position(|kind| kind == last));
+                let kind = kinds[last.map_or_else(|| random.usize(..kinds.len()), |last| (last + 1) % kinds.len())];
+                let (subject, named, cleared) = long_faults::apply(cluster, self.relays, kind, random);
+                self.long.push((kind, named, cleared));
+                ("long fault", format!("{kind}, of {subject}: named in {named:?}, and cleared in {cleared:?}"))
+            }
         }
     }
 

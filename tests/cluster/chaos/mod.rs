@@ -2,6 +2,7 @@
 //! must be linearizable, and each listing must show every lasting object once, in order.
 
 mod faults;
+mod long_faults;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -252,7 +253,7 @@ fn histories_are_linearizable_under_faults() {
     let cutovers =
         |cluster: &Cluster| cluster.servers[0].count("control", "ring_versions WHERE summary LIKE 'committed%'");
     let (mut faults, mut kinds, mut seeds) = (vec![], BTreeMap::<_, u32>::new(), random.fork());
-    let mut breaker = Faults { relays: &relays, operator: &run.operator, random };
+    let mut breaker = Faults { relays: &relays, operator: &run.operator, random, long: vec![] };
     let (history, (listings, wrong_listings)) = thread::scope(|scope| {
         let clients: Vec<_> =
             (0..5).map(|_| seeds.fork()).map(|random| scope.spawn(move || client(run, proxies, random))).collect();
@@ -261,7 +262,7 @@ fn histories_are_linearizable_under_faults() {
         scope.spawn(move || operator(run, controls, urls, for_operator));
         let storm = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             while run.since.elapsed().as_secs() < seconds
-                || kinds.len() < 7
+                || kinds.len() < 8
                 || (cutovers(&cluster) < least_cutovers && run.since.elapsed().as_secs() < seconds + 300)
             {
                 let at = run.since.elapsed();
@@ -329,5 +330,13 @@ fn histories_are_linearizable_under_faults() {
     );
     let recopies = cluster.servers[0].count("control", "ring_versions WHERE summary LIKE '%is copied again'");
     println!("{kinds:?}; {recopies} waves were copied again");
+    for kind in long_faults::KINDS {
+        let times = || breaker.long.iter().filter(|(applied, ..)| *applied == kind);
+        let (named, cleared) = (times().map(|(_, named, _)| named).max(), times().map(|(.., cleared)| cleared).max());
+        println!("{kind}: {} times, named within {named:.1?}, and cleared within {cleared:.1?}", times().count());
+    }
+    // Only a machine with nothing else to do can be held to a time.
+    let limit = Duration::from_secs(setting("CHAOS_NAMED_WITHIN", PATIENCE.as_secs()));
+    assert!(breaker.long.iter().all(|(_, named, _)| *named <= limit), "a fault went unnamed for over {limit:?}");
     assert!(cutovers >= least_cutovers && listings > 0);
 }

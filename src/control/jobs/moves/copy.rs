@@ -123,6 +123,9 @@ impl LegCopy<'_> {
                 self.range
             )));
         }
+        if stepped.rows > 0 && (stepped.stage == Stage::Clear || matches!(goal, Goal::Recompare(_))) {
+            self.job.meter.add_step();
+        }
         let differ = |range| {
             Fault::permanent(
                 HoldCode::ComparisonFailed,
@@ -139,6 +142,7 @@ impl LegCopy<'_> {
 
     async fn transfer(&self) -> Result<(), Fault> {
         let mut brake = Brake::default();
+        let mut least_backlog: Option<u32> = None;
         let mut max_rows = self.job.pace.chunk_rows().min(250);
         let meter = &self.job.meter;
         loop {
@@ -170,6 +174,10 @@ impl LegCopy<'_> {
                     return Ok(());
                 }
                 Stage::CatchUp => {
+                    if least_backlog.is_some_and(|least| stepped.backlog < least) {
+                        meter.add_step();
+                    }
+                    least_backlog = Some(least_backlog.unwrap_or(u32::MAX).min(stepped.backlog));
                     if let Some(brake_ms) = brake.tighten(&stepped) {
                         meter.say(format!(
                             "copying: {}; slowing its writers by {brake_ms} ms, so that the copy can catch up",

@@ -110,7 +110,7 @@ async fn drive(job: &Job, mut wave: Wave) -> Result<(), Stop> {
         seen.overdue = frozen.is_none_or(|since| since.elapsed() >= budget);
         match step(&wave, &seen) {
             Action::Do(task) => {
-                job.meter.say(format!("{}: {wave}", wave.phase));
+                job.meter.say_waiting(format!("{}: {wave}", wave.phase), matches!(task, Task::Hook(_)));
                 let late = || {
                     Fault::transient(format!(
                         "writes had waited {}, at `{task}` ({})",
@@ -260,7 +260,7 @@ impl Driver<'_> {
         if !checkpoint.keeps_claim {
             change.release_claim(job.id).await?;
         }
-        job.meter.end_wave(if fault.is_none() { wave.size() } else { 0 });
+        job.meter.end_wave(fault.as_ref().map_or(Ok(wave.size()), |fault| Err(&fault.message)));
         job.commit(change, checkpoint).await?;
         tracing::info!("{}", if fault.is_none() { "done" } else { "rolled back" });
         MOVE_PHASES.with_label_values(&[<&str>::from(phase)]).inc_by(wave.size());

@@ -119,7 +119,7 @@ async fn send(job: &Job, url: &str, body: WebhookCall) -> Result<(), Fault> {
             server.send_raw(&call).await.map_err(|error| Fault::transient(format!("{what} failed: {error}")))?;
         let said = String::from_utf8_lossy(&response.body()[..response.body().len().min(200)]);
         match response.status() {
-            StatusCode::ACCEPTED => job.meter.say(format!("waiting for {what}")),
+            StatusCode::ACCEPTED => job.meter.say_waiting(format!("waiting for {what}"), true),
             status if status.is_success() => return Ok(()),
             StatusCode::CONFLICT if body.action == Hook::Verify => {
                 return Err(Fault::permanent(
