@@ -9,7 +9,7 @@ RELEASED ?= $(CURDIR)/target/released/target/debug/ringway
 # Link-time optimisation adds minutes to a build, for about a tenth more speed.
 NO_LTO := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 
-.PHONY: dev test test-packages demo bench simulate chaos upgrade fixtures fuzz schemathesis lint deny api
+.PHONY: dev test test-packages test-versions demo bench simulate chaos upgrade fixtures fuzz schemathesis lint deny api
 
 dev:
 	@$(NEED) postgresql
@@ -21,6 +21,12 @@ test: test-packages
 
 test-packages:
 	@$(NEED) postgresql curl openssl nginx-light haproxy pgbouncer prometheus chromium-driver libnss-wrapper
+
+# The oldest PostgreSQL that is supported, and the newest. Before 15, a collation that is not byte order needs a locale.
+test-versions: test-packages target/postgresql-13 target/postgresql-18
+	@$(NEED) locales-all
+	RINGWAY_PG_BIN=$(CURDIR)/target/postgresql-13/bin cargo test --locked
+	RINGWAY_PG_BIN=$(CURDIR)/target/postgresql-18/bin cargo test --locked
 
 demo:
 	@$(NEED) postgresql
@@ -88,6 +94,9 @@ $(RELEASED):
 $(DENY):
 	if command -v micromamba; then micromamba create -qy -p $(CURDIR)/$@ -c conda-forge cargo-deny; \
 	else cargo install --locked --debug --root $@ cargo-deny; fi
+
+target/postgresql-%:
+	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge postgresql=$*
 
 $(NODE_TOOLS):
 	@$(NEED) npm

@@ -7,39 +7,27 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "More than 1% of requests for pnode {{ $labels.pnode }} fail"
-      - alert: RingwayVnodeStuckReadOnly
-        expr: max by (ring) (ringway_control_oldest_read_only_seconds) > 10
+          runbook_url: "docs/findings.md#the-table"
+      - alert: RingwayTrouble
+        expr: max by (code, ring, subject) (ringway_finding{severity="critical"})
+        for: 30s
         labels: { severity: page }
         annotations:
-          summary: "A move has kept vnodes of ring {{ $labels.ring }} read-only, and their writes fail"
-      - alert: RingwayPnodeUnwell
-        expr: max by (ring, pnode) (ringway_control_pnode_unwell) > 0
-        for: 1m
-        labels: { severity: page }
+          summary: "{{ $labels.code }} of {{ $labels.subject }}; run ringway status"
+          runbook_url: "docs/findings.md#the-table"
+      - alert: RingwayWarning
+        expr: max by (code, ring, subject) (ringway_finding{severity="warning"})
+        for: 5m
+        labels: { severity: ticket }
         annotations:
-          summary: "Pnode {{ $labels.pnode }} is down, restored or at odds with the ring; run ringway status"
-      - alert: RingwayRingHalted
-        expr: max by (ring) (ringway_control_ring_halted) > 0
-        labels: { severity: page }
-        annotations:
-          summary: "Control's database was restored; run ringway ring recover for {{ $labels.ring }}"
+          summary: "{{ $labels.code }} of {{ $labels.subject }}; run ringway status"
+          runbook_url: "docs/findings.md#the-table"
       - alert: RingwayNoPrimary
         expr: max by (group) (ringway_control_primary) < 1 or absent(ringway_control_primary)
         for: 1m
         labels: { severity: page }
         annotations:
-          summary: "No manager is primary, so operations are not being assigned"
-      - alert: RingwayOperationHeld
-        expr: max by (ring) (ringway_control_operations{state="held"}) > 0
-        for: 1m
-        labels: { severity: ticket }
-        annotations:
-          summary: "An operation on ring {{ $labels.ring }} needs a person; run ringway status"
-      - alert: RingwayOperationStalled
-        expr: max by (ring) (ringway_control_last_progress_age_seconds) > 900
-        labels: { severity: ticket }
-        annotations:
-          summary: "An operation on ring {{ $labels.ring }} has made no progress for 15 minutes"
+          summary: "No manager is primary, so operations are not being assigned, and findings may be missed"
       - alert: RingwayProxyCutOff
         expr: ringway_proxy_last_poll_age_seconds > 30
         for: 1m

@@ -12,37 +12,27 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: { pnode: a, severity: page }
-            exp_annotations: { summary: "More than 1% of requests for pnode a fail" }
+            exp_annotations: { summary: "More than 1% of requests for pnode a fail", runbook_url: "docs/findings.md#the-table" }
   - interval: 1m
     input_series:
-      - { series: 'ringway_control_oldest_read_only_seconds{ring="r"}', values: 1x10 60x20 }
+      - { series: 'ringway_finding{code="disk_full",severity="critical",ring="r",subject="a"}', values: _x10 1x20 }
     alert_rule_test:
-      - { alertname: RingwayVnodeStuckReadOnly, eval_time: 8m, exp_alerts: [] }
-      - alertname: RingwayVnodeStuckReadOnly
+      - { alertname: RingwayTrouble, eval_time: 8m, exp_alerts: [] }
+      - alertname: RingwayTrouble
         eval_time: 25m
         exp_alerts:
-          - exp_labels: { ring: r, severity: page }
-            exp_annotations: { summary: "A move has kept vnodes of ring r read-only, and their writes fail" }
+          - exp_labels: { code: disk_full, ring: r, subject: a, severity: page }
+            exp_annotations: { summary: "disk_full of a; run ringway status", runbook_url: "docs/findings.md#the-table" }
   - interval: 1m
     input_series:
-      - { series: 'ringway_control_pnode_unwell{ring="r",pnode="a"}', values: _x10 1x20 }
+      - { series: 'ringway_finding{code="address_down",severity="warning",ring="r",subject="a"}', values: _x10 1x20 }
     alert_rule_test:
-      - { alertname: RingwayPnodeUnwell, eval_time: 8m, exp_alerts: [] }
-      - alertname: RingwayPnodeUnwell
+      - { alertname: RingwayWarning, eval_time: 8m, exp_alerts: [] }
+      - alertname: RingwayWarning
         eval_time: 25m
         exp_alerts:
-          - exp_labels: { ring: r, pnode: a, severity: page }
-            exp_annotations: { summary: "Pnode a is down, restored or at odds with the ring; run ringway status" }
-  - interval: 1m
-    input_series:
-      - { series: 'ringway_control_ring_halted{ring="r"}', values: 0x10 1x20 }
-    alert_rule_test:
-      - { alertname: RingwayRingHalted, eval_time: 8m, exp_alerts: [] }
-      - alertname: RingwayRingHalted
-        eval_time: 25m
-        exp_alerts:
-          - exp_labels: { ring: r, severity: page }
-            exp_annotations: { summary: "Control's database was restored; run ringway ring recover for r" }
+          - exp_labels: { code: address_down, ring: r, subject: a, severity: ticket }
+            exp_annotations: { summary: "address_down of a; run ringway status", runbook_url: "docs/findings.md#the-table" }
   - interval: 1m
     input_series:
       - { series: 'ringway_control_primary{group="g"}', values: 1x10 0x20 }
@@ -52,27 +42,7 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: { group: g, severity: page }
-            exp_annotations: { summary: "No manager is primary, so operations are not being assigned" }
-  - interval: 1m
-    input_series:
-      - { series: 'ringway_control_operations{ring="r",state="held"}', values: 0x10 1x20 }
-    alert_rule_test:
-      - { alertname: RingwayOperationHeld, eval_time: 8m, exp_alerts: [] }
-      - alertname: RingwayOperationHeld
-        eval_time: 25m
-        exp_alerts:
-          - exp_labels: { ring: r, severity: ticket }
-            exp_annotations: { summary: "An operation on ring r needs a person; run ringway status" }
-  - interval: 1m
-    input_series:
-      - { series: 'ringway_control_last_progress_age_seconds{ring="r"}', values: 0+60x31 }
-    alert_rule_test:
-      - { alertname: RingwayOperationStalled, eval_time: 8m, exp_alerts: [] }
-      - alertname: RingwayOperationStalled
-        eval_time: 25m
-        exp_alerts:
-          - exp_labels: { ring: r, severity: ticket }
-            exp_annotations: { summary: "An operation on ring r has made no progress for 15 minutes" }
+            exp_annotations: { summary: "No manager is primary, so operations are not being assigned, and findings may be missed" }
   - interval: 1m
     input_series:
       - { series: 'ringway_proxy_last_poll_age_seconds{ring="r"}', values: 2x10 60+60x20 }

@@ -45,7 +45,6 @@ pub(crate) enum FindingCode {
     TaskFailing,
     /// A code from a later release.
     #[serde(other)]
-    #[strum(disabled)]
     Other,
 }
 
@@ -161,4 +160,18 @@ pub(crate) struct PnodeFailure {
     /// Reads keep failing. If neither they nor writes do, some requests have failed among others that have not.
     pub reads: bool,
     pub writes: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn the_manual_has_a_row_for_each_code() {
+        for code in FindingCode::iter().filter(|code| *code != FindingCode::Other) {
+            assert!(include_str!("../../docs/findings.md").contains(&format!("\n| `{code}`")), "{code}");
+        }
+    }
 }

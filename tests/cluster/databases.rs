@@ -188,10 +188,21 @@ fn roles_with_three_connections_still_move_and_say_so() {
     cluster.add_proxy(&[]).start();
     cluster.load(4000);
     let before = cluster.dump().lines().count();
-    let id = cluster.begin(&cluster.topology(&[1.0, 1.0]), "max_rows_per_second=0");
-    let found = cluster.finding("warning", "connection_limit", "b");
-    assert!(found["remedy"].as_str().unwrap().contains("CONNECTION LIMIT"));
-    cluster.wait(id, "done");
+    let over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| {
+                until("the move is over", || {
+                    cluster.data().get("/bulk/buckets/b/objects").is(200);
+                    over.load(Relaxed)
+                })
+            });
+        }
+        let found = cluster.finding("warning", "connection_limit", "a");
+        assert!(found["remedy"].as_str().unwrap().contains("CONNECTION LIMIT"));
+        cluster.reach(&cluster.topology(&[1.0, 1.0]));
+        over.store(true, Relaxed);
+    });
     cluster.verify();
     assert_eq!(cluster.dump().lines().count(), before);
 }
@@ -302,6 +313,6 @@ fn control_names_its_own_database_and_proxies_serve_on() {
     cluster.servers[0].crash();
     cluster.finding("critical", "database_unreachable", &manager);
     let status = cluster.run(&["status"]).fails_with(&cluster.servers[0].process.address);
-    assert!(status.out.contains("promote a standby") && !status.out.contains("no ring"), "{status:?}");
+    assert!(status.out.contains("promote a standby") && !status.out.contains("no ring yet"), "{status:?}");
     cluster.data().put(&path, "3").is(200);
 }

@@ -159,7 +159,7 @@ fn with_tls_and_tokens_behind_haproxy_a_rebalance_and_a_rolling_restart_fail_no_
     let mut misled =
         Process::ringway(cluster.dir(), "misled", &cluster.address(7399), &["shard", "--database-url", &wrong_name]);
     misled.spawn();
-    until("verify-full refuses another name", || misled.log().contains("not valid for name"));
+    until("verify-full refuses another name", || misled.log().contains("and not for other.test"));
 }
 
 #[test]
