@@ -36,6 +36,10 @@ impl RingCache {
         self.slot(id).recent.borrow().back().cloned()
     }
 
+    pub fn all_last_seen(&self) -> Vec<Arc<Ring>> {
+        self.0.lock().values().filter_map(|slot| slot.recent.borrow().back().cloned()).collect()
+    }
+
     /// Takes a version that has been committed.
     pub fn put(&self, ring: Ring) -> Arc<Ring> {
         let ring = Arc::new(ring);

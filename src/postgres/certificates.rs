@@ -23,7 +23,6 @@ const MAX_INTERMEDIATES: usize = 4;
 #[derive(Debug)]
 struct Roots {
     certificates: Vec<CertificateDer<'static>>,
-    store: RootCertStore,
     /// Where they came from, for errors.
     origin: String,
 }
@@ -65,6 +64,15 @@ fn is_authority(certificate: &X509Certificate<'_>, below: usize) -> bool {
         && certificate.key_usage().is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
 }
 
+fn is_self_issued(certificate: &X509Certificate<'_>) -> bool {
+    certificate.subject() == certificate.issuer()
+}
+
+/// A root of version 1 has no way to say that it is an authority.
+fn may_sign(root: &X509Certificate<'_>, below: usize) -> bool {
+    is_authority(root, below) || (root.version() == X509Version::V1 && is_self_issued(root))
+}
+
 fn has_signed(issuer: &X509Certificate<'_>, certificate: &X509Certificate<'_>) -> bool {
     issuer.subject() == certificate.issuer()
         && certificate.signature_algorithm.algorithm != OID_PKCS1_SHA1WITHRSA
@@ -78,8 +86,8 @@ fn leads_to_root(path: &[X509Certificate<'_>], roots: &[X509Certificate<'_>], no
             return false;
         }
         let vouches = |root: &X509Certificate<'_>| {
-            let may_sign = is_authority(root, below) || root.version() == X509Version::V1;
-            root.as_raw() == certificate.as_raw() || (may_sign && is_usable(root, now) && has_signed(root, certificate))
+            let is_itself = root.as_raw() == certificate.as_raw() && is_self_issued(root);
+            is_itself || (may_sign(root, below) && is_usable(root, now) && has_signed(root, certificate))
         };
         if roots.iter().any(vouches) {
             return true;
@@ -119,11 +127,7 @@ fn is_named(host: &str, name: &str) -> bool {
 
 impl Verifier {
     pub fn new(roots: Option<(Vec<CertificateDer<'static>>, String)>, checks_name: bool) -> Self {
-        let roots = roots.map(|(certificates, origin)| {
-            let mut store = RootCertStore::empty();
-            store.add_parsable_certificates(certificates.iter().cloned());
-            Roots { certificates, store, origin }
-        });
+        let roots = roots.map(|(certificates, origin)| Roots { certificates, origin });
         Self { roots, checks_name, algorithms: provider().signature_verification_algorithms }
     }
 }
@@ -138,14 +142,14 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
         let Some(roots) = &self.roots else { return Ok(ServerCertVerified::assertion()) };
+        let time = ASN1Time::from_timestamp(now.as_secs().cast_signed()).map_err(|_| Error::FailedToGetCurrentTime)?;
+        let trusted = roots.certificates.iter().flat_map(parse).collect_vec();
+        // rustls takes any root at its word, even one that has expired.
+        let anchors = trusted.iter().filter(|root| may_sign(root, 0) && root.validity().is_valid_at(time));
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(anchors.map(|root| root.as_raw().into()));
         let by_the_web = ParsedCertificate::try_from(leaf).and_then(|leaf| {
-            rustls::client::verify_server_cert_signed_by_trust_anchor(
-                &leaf,
-                &roots.store,
-                chain,
-                now,
-                self.algorithms.all,
-            )?;
+            rustls::client::verify_server_cert_signed_by_trust_anchor(&leaf, &store, chain, now, self.algorithms.all)?;
             if self.checks_name { rustls::client::verify_server_name(&leaf, host) } else { Ok(()) }
         });
         if by_the_web.is_ok() {
@@ -153,11 +157,9 @@ impl ServerCertVerifier for Verifier {
         }
 
         let path: Vec<_> = std::iter::once(leaf).chain(chain).map(parse).try_collect()?;
-        let trusted = roots.certificates.iter().flat_map(parse).collect_vec();
-        let now = ASN1Time::from_timestamp(now.as_secs().cast_signed()).map_err(|_| Error::FailedToGetCurrentTime)?;
-        if !leads_to_root(&path, &trusted, now) {
+        if !leads_to_root(&path, &trusted, time) {
             let validity = path[0].validity();
-            return Err(Error::General(match validity.is_valid_at(now) {
+            return Err(Error::General(match validity.is_valid_at(time) {
                 true => format!("its certificate has no valid chain to {}", roots.origin),
                 false => {
                     format!("its certificate is valid only from {} to {}", validity.not_before, validity.not_after)

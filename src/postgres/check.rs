@@ -5,7 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Database, DbError};
+use super::{
+    Database, DbError,
+    dial::{TIMELINE, Wanted},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const IDLE_LIFE: Duration = Duration::from_secs(60);
@@ -23,21 +26,33 @@ const SQL: &str = "WITH sessions AS (SELECT * FROM pg_stat_get_activity(NULL))
         AND datid = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 impl Database {
-    async fn look(&self) -> Result<bool, DbError> {
+    /// Says what kind of server would be better than this one.
+    async fn look(&self) -> Result<Option<Wanted>, DbError> {
+        // `ALTER DATABASE` makes only new sessions read-only.
+        if std::mem::take(&mut self.pool.condition.lock().has_refused_write) {
+            self.pool.close_idle(Duration::ZERO);
+        }
         let db = self.connect().await?;
         let row = db.one(SQL, &[]).await?;
         let is_read_only = row.get(0) && !db.pooled().refuses_writes;
         db.pooled().is_read_only.store(is_read_only, Relaxed);
+        let is_blocked = {
+            let mut condition = self.pool.condition.lock();
+            condition.is_read_only = is_read_only;
+            condition.saw_waiting(row.get(1), Instant::now());
+            condition.commits_are_blocked
+        };
+        let wanted = match is_blocked {
+            // Its standby may be gone because it has been promoted.
+            true => db.one(&format!("SELECT {TIMELINE}"), &[]).await?.get::<_, Option<i32>>(0).map(Wanted::Successor),
+            false => is_read_only.then_some(Wanted::Writable),
+        };
         drop(db);
-        let mut condition = self.pool.condition.lock();
-        condition.is_read_only = is_read_only;
-        condition.saw_waiting(row.get(1), Instant::now());
-        drop(condition);
         self.close_idle(if row.get::<_, Option<bool>>(2) == Some(true) { IDLE_LIFE_AT_LIMIT } else { IDLE_LIFE });
-        Ok(is_read_only)
+        Ok(wanted)
     }
 
-    /// Each role calls this about twice a second.
+    /// Each role calls this about twice a second, on a connection that it has reserved.
     pub async fn check(&self) -> Result<(), DbError> {
         let dialer = &self.pool.dialer;
         let looked = tokio::time::timeout(TIMEOUT, self.look()).await.unwrap_or_else(|_| {
@@ -51,8 +66,8 @@ impl Database {
             condition.unreachable = looked.as_ref().err().map(ToString::to_string);
             condition.has_unusable_certificates = !is_usable;
         }
-        if looked? {
-            _ = tokio::time::timeout(TIMEOUT, dialer.look_for_writable()).await;
+        if let Some(wanted) = looked? {
+            _ = tokio::time::timeout(TIMEOUT, dialer.look_for(wanted)).await;
         }
         Ok(())
     }

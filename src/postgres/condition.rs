@@ -21,6 +21,10 @@ pub(super) struct Condition {
     /// Why the last check failed.
     pub unreachable: Option<String>,
     pub is_read_only: bool,
+    /// Some session has turned out to be read-only since the last check.
+    pub has_refused_write: bool,
+    /// When a pool with no connection at all was last refused one. The others then give way.
+    pub starved_at: Option<Instant>,
     /// The id of each transaction whose commit waits for a standby, and when it was first seen to.
     waiting: HashMap<String, Instant>,
     pub commits_are_blocked: bool,

@@ -76,6 +76,7 @@ impl Connection {
         } else if error.is(&SqlState::READ_ONLY_SQL_TRANSACTION) {
             let pooled = self.pooled();
             pooled.is_read_only.store(!pooled.refuses_writes, Relaxed);
+            self.pool.condition.lock().has_refused_write |= !pooled.refuses_writes;
             error.message = if pooled.refuses_writes { COMMITS_WAIT } else { READ_ONLY }.into();
         }
         error

@@ -45,7 +45,10 @@ fn from_url(text: &str) -> Result<Options, String> {
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (servers, database) = rest.split_once('/').unwrap_or((rest, ""));
     // Either way, part of a password would be taken for a host and shown in errors.
-    if servers.contains('@') || (credentials_end.is_none() && servers.contains(':') && database.contains('@')) {
+    if servers.contains('@')
+        || (database.contains('@')
+            && (credentials.contains(':') || (credentials_end.is_none() && servers.contains(':'))))
+    {
         return Err(UNESCAPED.into());
     }
     let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
@@ -143,6 +146,7 @@ mod tests {
             "host=h password=a hunter2=b",
             "postgres://u:a@hunter2@h/d",
             "postgres://u:1/hunter2@h/d",
+            "postgres://u:a@hunter2/b@h/d",
             "postgres://u:1/?hunter2=b@h/d",
             "postgres://u:%hunter2@h/d",
             "mysql://u:hunter2@h/d?a=b",

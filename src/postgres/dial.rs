@@ -20,11 +20,17 @@ use super::{
 const TIMEOUT_OF_ONE: Duration = Duration::from_secs(5);
 const TIMEOUT_AMONG_SEVERAL: Duration = Duration::from_secs(2);
 
+/// The server's timeline, which rises with each promotion. It is null on a standby.
+pub(super) const TIMELINE: &str =
+    "CASE WHEN NOT pg_is_in_recovery() THEN ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int END";
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Wanted {
     Writable,
     /// One that takes writes, or failing that, a primary that has been made read-only.
     Primary,
+    /// One that takes writes, and was promoted since this timeline.
+    Successor(i32),
     /// A standby will do.
     Any,
 }
@@ -85,10 +91,10 @@ impl Dialer {
         tokio::spawn(async move { dialer.search(wanted).await }).await.map_err(lost)?
     }
 
-    /// After a switchover that has left the old primary read-only, another server takes the writes.
-    pub async fn look_for_writable(self: &Arc<Self>) {
+    /// Moves to another server that is as wanted, if there is one.
+    pub async fn look_for(self: &Arc<Self>, wanted: Wanted) {
         if self.servers(&mut vec![]).await.len() > 1 {
-            _ = self.dial(Wanted::Writable).await;
+            _ = self.dial(wanted).await;
         }
     }
 
@@ -139,8 +145,18 @@ impl Dialer {
             }
         }
         let Some(dialled) = found else { return Err(self.explain(failures)) };
-        if wanted != Wanted::Any && self.primary.lock().replace(dialled.server).is_some_and(|old| old != dialled.server)
-        {
+        let mut primary = self.primary.lock();
+        if wanted == Wanted::Any || *primary == Some(dialled.server) {
+            return Ok(dialled);
+        }
+        // Another search has found a newer answer meanwhile, and this one must not undo it.
+        if *primary != known {
+            return Err(DialError {
+                error: DbError::not_started("the database has just moved to another host"),
+                is_lasting: false,
+            });
+        }
+        if primary.replace(dialled.server).is_some() {
             tracing::warn!("the database is now at {}", self.describe(dialled.server));
         }
         Ok(dialled)
@@ -148,11 +164,12 @@ impl Dialer {
 
     async fn open(&self, server: Server, wanted: Wanted) -> Result<Dialled, Refused> {
         let backend = Backend::open(&self.target, &self.target.hosts[server.host], server.address).await?;
-        let sql = "SELECT pg_is_in_recovery(), current_setting('transaction_read_only') = 'on'";
-        let row = backend.client.query_typed_one(sql, &[]).await?;
-        match (row.get(0), row.get(1), wanted) {
-            (true, _, Wanted::Writable | Wanted::Primary) => Err(Refused::because("it is a standby")),
-            (_, true, Wanted::Writable) => Err(Refused::because("it is read-only")),
+        let sql = format!("SELECT {TIMELINE}, current_setting('transaction_read_only') = 'on'");
+        let row = backend.client.query_typed_one(&sql, &[]).await?;
+        match (row.get::<_, Option<i32>>(0), row.get(1), wanted) {
+            (None, _, wanted) if wanted != Wanted::Any => Err(Refused::because("it is a standby")),
+            (_, true, Wanted::Writable | Wanted::Successor(_)) => Err(Refused::because("it is read-only")),
+            (Some(own), _, Wanted::Successor(old)) if own <= old => Err(Refused::because("it was not promoted")),
             (_, is_read_only, _) => Ok(Dialled { backend, server, is_read_only }),
         }
     }

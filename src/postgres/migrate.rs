@@ -81,8 +81,11 @@ impl Database {
             migrations.iter().map(|(name, sql)| Migration::unapplied(name, sql)).collect();
         let migrations = migrations.map_err(|error| MigrateError::Unusable(explain(&error)))?;
         // With nothing to apply this only reads, so a process can start on a database that takes no writes.
-        let applied =
-            client.query(&format!("SELECT checksum FROM {name}.{name}_migrations"), &[]).await.unwrap_or_default();
+        let table = format!("{name}.{name}_migrations");
+        let applied = match client.query_one("SELECT to_regclass($1) IS NULL", &[&table]).await?.get(0) {
+            true => vec![],
+            false => client.query(&format!("SELECT checksum FROM {table}"), &[]).await?,
+        };
         if migrations.iter().all(|ours| applied.iter().any(|row| row.get::<_, &str>(0) == ours.checksum().to_string()))
         {
             return Ok(());

@@ -27,6 +27,7 @@ const WAIT_FOR_SLOT: Duration = Duration::from_secs(2);
 const WAIT_FOR_DIAL: Duration = Duration::from_secs(6);
 /// How long the pool stays one smaller after the server has refused it a connection.
 const SHRUNK_FOR: Duration = Duration::from_secs(5);
+const GIVE_WAY_FOR: Duration = Duration::from_millis(500);
 /// A session may stay read-only after its database has stopped being so.
 const READ_ONLY_LIFE: Duration = Duration::from_secs(1);
 
@@ -88,6 +89,16 @@ impl Pool {
         self.dialer.is_current(pooled.server, self.wanted)
     }
 
+    fn open_count(&self) -> usize {
+        self.busy.load(Relaxed) + self.idle.lock().len()
+    }
+
+    /// Whether another pool of this process needs a connection more than this one needs a further one.
+    fn must_give_way(&self) -> bool {
+        let starved_at = self.condition.lock().starved_at;
+        starved_at.is_some_and(|at| at.elapsed() < GIVE_WAY_FOR) && self.open_count() > 0
+    }
+
     fn take_idle(&self) -> Option<Pooled> {
         let is_usable = |pooled: &Pooled| {
             let is_stale = pooled.is_read_only.load(Relaxed) && pooled.opened_at.elapsed() > READ_ONLY_LIFE;
@@ -123,6 +134,10 @@ impl Pool {
         let mut pooled = match self.take_idle() {
             Some(pooled) if pooled.refuses_writes == blocked => return Ok(pooled),
             Some(pooled) => pooled,
+            None if self.must_give_way() => {
+                let why = "PostgreSQL allows too few connections";
+                return Err(DbError { state: Some(SqlState::TOO_MANY_CONNECTIONS), ..DbError::not_started(why) });
+            }
             None => Box::pin(self.open()).await?,
         };
         if std::mem::replace(&mut pooled.refuses_writes, blocked) != blocked {
@@ -159,7 +174,8 @@ impl Pool {
             if Instant::now() >= deadline {
                 return Err(error);
             }
-            if self.busy.load(Relaxed) + self.idle.lock().len() == 0 {
+            if self.open_count() == 0 {
+                self.condition.lock().starved_at = Some(Instant::now());
                 sleep(WAIT_FOR_SLOT / 10).await;
             } else {
                 tokio::spawn(async move {
@@ -172,8 +188,9 @@ impl Pool {
 
     /// Takes back a connection, unless it is not fit to be used again.
     pub fn release(&self, pooled: Option<Pooled>) {
-        self.idle.lock().extend(pooled.map(|pooled| Pooled { used_at: Instant::now(), ..pooled }));
         self.busy.fetch_sub(1, Relaxed);
+        let kept = pooled.filter(|_| !self.must_give_way());
+        self.idle.lock().extend(kept.map(|pooled| Pooled { used_at: Instant::now(), ..pooled }));
     }
 
     pub fn close_idle(&self, unused_for: Duration) {

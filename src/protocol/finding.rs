@@ -16,6 +16,7 @@ pub(crate) enum FindingCode {
     OperationStalled,
     MoveRollingBack,
     RingHalted,
+    CheckFailed,
     UnknownRing,
     NoManager,
     VnodesRestricted,

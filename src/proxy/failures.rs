@@ -40,12 +40,17 @@ struct Record {
     attempts: [Option<Streak>; 2],
     probes: Option<Streak>,
     failed_request: Option<(Instant, String)>,
+    /// When a request was last found to have waited long for a user's server, which may only be slow.
+    stalled_at: Option<Instant>,
 }
 
 impl Record {
     fn is_recent(&self, now: Instant) -> bool {
         let streaks = self.attempts.iter().chain([&self.probes]).flatten().map(|streak| streak.last);
-        streaks.chain(self.failed_request.as_ref().map(|(at, _)| *at)).any(|at| now - at < REMEMBERED_FOR)
+        streaks
+            .chain(self.stalled_at)
+            .chain(self.failed_request.as_ref().map(|(at, _)| *at))
+            .any(|at| now - at < REMEMBERED_FOR)
     }
 
     fn report(&self, pnode: &str, now: Instant) -> Option<PnodeFailure> {
@@ -83,6 +88,16 @@ impl Failures {
         self.update(pnode, |record| record.failed_request = Some((Instant::now(), cause.into())));
     }
 
+    pub fn stalled(&self, pnode: &str) {
+        self.update(pnode, |record| record.stalled_at = Some(Instant::now()));
+    }
+
+    /// A failure after which the request is not sent again.
+    pub fn failed(&self, pnode: &str, writes: bool, began: Instant, cause: &str) {
+        self.attempt_failed(pnode, writes, began, cause);
+        self.request_failed(pnode, cause);
+    }
+
     pub fn succeeded(&self, pnode: &str, writes: bool) {
         if self.any.load(Relaxed)
             && let Some(record) = self.records.lock().get_mut(pnode)
@@ -95,17 +110,17 @@ impl Failures {
     pub fn probed(&self, pnode: &str, began: Instant, failure: Option<&str>) {
         self.update(pnode, |record| match failure {
             Some(cause) => Streak::extend(&mut record.probes, began, Instant::now(), cause),
-            None if record.probes.take().is_some() => record.attempts = [None, None],
-            None => {}
+            None if record.probes.take().is_some() => (record.attempts, record.stalled_at) = ([None, None], None),
+            None => record.stalled_at = None,
         });
     }
 
-    /// The pnodes that have failed lately. The others are forgotten.
-    pub fn suspects(&self) -> Vec<String> {
+    /// The pnodes that have failed lately, and whether each has stalled. The others are forgotten.
+    pub fn suspects(&self) -> Vec<(String, bool)> {
         let mut records = self.records.lock();
         records.retain(|_, record| record.is_recent(Instant::now()));
         self.any.store(!records.is_empty(), Relaxed);
-        records.keys().cloned().collect()
+        records.iter().map(|(pnode, record)| (pnode.clone(), record.stalled_at.is_some())).collect()
     }
 
     pub fn report(&self, now: Instant) -> Vec<PnodeFailure> {

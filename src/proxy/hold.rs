@@ -54,13 +54,6 @@ impl<'a> HeldRequest<'a> {
         self.since + (self.proxy.settings.hold_timeout + LAST_ATTEMPT).max(MIN_QUEUE_TIME)
     }
 
-    /// Notes a failure after which the request is not sent again, and gives its error back.
-    pub fn fail(&self, pnode: &str, cause: &str, error: ApiError) -> ApiError {
-        self.proxy.failures.attempt_failed(pnode, self.writes, self.since, cause);
-        self.proxy.failures.request_failed(pnode, cause);
-        error
-    }
-
     /// Waits for a version past the one that was refused, so it cannot miss one that came early.
     pub async fn wait(&mut self, Refused { refusal, routed, upstream, by_ring }: Refused) -> Result<(), ApiError> {
         let (failures, pnode) = (&self.proxy.failures, &upstream.pnode.name);

@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures_util::future::{join_all, select_ok};
+use http::Method;
 
 use super::context::Proxy;
 use crate::{
@@ -22,13 +23,16 @@ use crate::{
 const EVERY: Duration = Duration::from_millis(250);
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Says why the pnode is out of reach, if it is.
-async fn probe(clients: &Clients, backend: Backend, pnode: &Pnode) -> Option<String> {
+/// Says why the pnode is out of reach, if it is. A user's server is sent a request only after it has
+/// stalled, since one that hangs still accepts connections. Any answer will do.
+async fn probe(clients: &Clients, backend: Backend, pnode: &Pnode, has_stalled: bool) -> Option<String> {
     let each = pnode.urls.iter().map(|url| {
         Box::pin(async move {
+            let server = clients.at(std::slice::from_ref(url));
             match backend {
-                Backend::Store => {
-                    clients.at(std::slice::from_ref(url)).send(&Call::get("/ready").timeout(TIMEOUT)).await.map(drop)
+                Backend::Store => server.send(&Call::get("/ready").timeout(TIMEOUT)).await.map(drop),
+                Backend::Http if has_stalled => {
+                    server.send_raw(&Call::new(Method::OPTIONS, "*").without_token().timeout(TIMEOUT)).await.map(drop)
                 }
                 Backend::Http => {
                     let dialled = Origin::new(url).dial(&clients.credentials).await;
@@ -47,9 +51,10 @@ pub async fn keep_probing(proxy: Arc<Proxy>, task: Task) -> Infallible {
         if let Some(header) = proxy.feed.current().map(|ring| Arc::clone(ring.header())) {
             let (backend, failures) = (header.backend, &proxy.failures);
             let suspects = failures.suspects();
-            let probes = suspects.iter().filter_map(|name| header.pnode(name)).map(|pnode| async move {
+            let known = suspects.iter().filter_map(|(name, has_stalled)| Some((header.pnode(name)?, *has_stalled)));
+            let probes = known.map(|(pnode, has_stalled)| async move {
                 let began = Instant::now();
-                failures.probed(&pnode.name, began, probe(clients, backend, pnode).await.as_deref());
+                failures.probed(&pnode.name, began, probe(clients, backend, pnode, has_stalled).await.as_deref());
             });
             join_all(probes.collect::<Vec<_>>()).await;
         }

@@ -73,17 +73,19 @@ pub(crate) async fn run(service: Service, database: Database, pool_size: usize) 
 
 async fn watch_database(shard: Arc<Shard>, task: Task) -> Result<(), String> {
     let store = &shard.store;
+    // Writes that hang must not take the connection that would find out why.
+    let reserved = store.database.reserved();
     loop {
         let health = async {
-            store.database.check().await?;
-            let db = store.database.connect().await?;
+            reserved.check().await?;
+            let db = reserved.connect().await?;
             store.shard_state(&db).await.map(drop)
         };
         let health: Result<(), ApiError> = health.await;
         task.report(&health);
         *shard.health.lock() = health.clone();
         if health.is_err() {
-            store.database.migrate_if_wiped().await?;
+            reserved.migrate_if_wiped().await?;
         }
         tokio::time::sleep(CHECK_EVERY).await;
     }

@@ -124,7 +124,9 @@ fn a_connection_is_never_less_protected_than_psql_would_make_it() {
             let (outcome, log) = ringway(&cluster, server, &url, &variables);
             assert_eq!(outcome, expected, "ringway, with {url} and {environment:?}: {log}");
             // Before version 16, psql takes `system` for the name of a file.
-            if major >= 16 || !(options.to_owned() + environment).contains("system") {
+            // Before 15, it does not look for its files under HOME.
+            let asked = options.to_owned() + environment;
+            if (major >= 16 || !asked.contains("system")) && (major >= 15 || !asked.contains("HOME")) {
                 assert_eq!(psql(&url, &variables), expected, "psql, with {url} and {environment:?}");
             }
         }
@@ -252,8 +254,11 @@ fn certificates_made_as_postgresqls_manual_says_are_judged_as_psql_does() {
         sign leaf root root old; sign leaf middle middle deep; sign leaf impostor impostor forged
         sign leaf root root common "-extfile plain.ext"; sign leaf root root named "-extfile named.ext"
         sign leaf root root expired "-days -1"
+        openssl x509 -req -in middle.csr -signkey middle.key -extfile authority.ext -days -1 -out lapsed.crt
+        printf 'subjectAltName=DNS:db.test' > modern.ext
+        sign leaf middle middle modern "-extfile modern.ext"
         cat self.crt self.key > self.pem
-        for name in old forged common named expired; do cat $name.crt leaf.key > $name.pem; done
+        for name in old forged common named expired modern; do cat $name.crt leaf.key > $name.pem; done
         cat deep.crt middle.crt leaf.key > deep.pem
         cat deep.crt powerless.crt leaf.key > powerless.pem
         chmod 600 leaf.key"#;
@@ -262,7 +267,7 @@ fn certificates_made_as_postgresqls_manual_says_are_judged_as_psql_does() {
     let variables = [("HOME".to_owned(), dir.clone())];
 
     // The server's certificate, and for each connection: the name, the root, more options, and the outcome.
-    let cases: [(_, &[_]); 8] = [
+    let cases: [(_, &[_]); 9] = [
         (
             "self",
             &[("db.test", "self", "", Encrypted), ("db.test", "root", "", Refused), ("x.test", "self", "", Refused)],
@@ -292,6 +297,7 @@ fn certificates_made_as_postgresqls_manual_says_are_judged_as_psql_does() {
         ),
         ("deep", &[("db.test", "root", "", Encrypted), ("db.test", "impostor", "", Refused)]),
         ("powerless", &[("db.test", "root", "", Refused)]),
+        ("modern", &[("db.test", "lapsed", "", Refused), ("db.test", "powerless", "", Refused)]),
         ("forged", &[("db.test", "root", "", Refused)]),
         ("expired", &[("db.test", "root", "", Refused)]),
     ];

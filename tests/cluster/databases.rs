@@ -98,6 +98,18 @@ fn a_read_only_database_is_read_until_another_host_takes_writes() {
 }
 
 #[test]
+fn a_primary_whose_synchronous_standby_is_promoted_is_left() {
+    let (mut cluster, path) = with_an_object();
+    let standby = cluster.add_standby("b");
+    cluster.servers[2].set("synchronous_standby_names", "*");
+    cluster.sql("b", "CHECKPOINT");
+    cluster.data().put(&path, "2").is(200);
+    standby.promote();
+    writes_again(&cluster, &path);
+    assert_eq!(standby.count("b", "objects WHERE doc = '9'"), 1);
+}
+
+#[test]
 fn a_standby_serves_no_read_and_a_host_that_hangs_is_left() {
     let (mut cluster, path) = with_an_object();
     let standby = cluster.servers[2].standby(5602);
@@ -163,6 +175,8 @@ fn the_room_of_purged_rows_is_used_again() {
     until("the purge has ended", || cluster.servers[0].count("a", "vacuum_due WHERE after IS NOT NULL") == 1);
     eventually("dead bytes show", disk, |disk| disk["dead_bytes"].as_i64() > Some(full / 4));
     assert!(cluster.run(&["ring", "show"]).ok().contains("DEAD"));
+    let delayed = cluster.finding("warning", "task_failing", "a");
+    assert!(delayed["message"].as_str().unwrap().contains("the transaction of backend"), "{delayed}");
     drop(backup);
     until("the vacuum has ended", || cluster.servers[0].count("a", "vacuum_due WHERE after IS NULL") == 1);
     cluster.sql(
@@ -315,4 +329,6 @@ fn control_names_its_own_database_and_proxies_serve_on() {
     let status = cluster.run(&["status"]).fails_with(&cluster.servers[0].process.address);
     assert!(status.out.contains("promote a standby") && !status.out.contains("no ring yet"), "{status:?}");
     cluster.data().put(&path, "3").is(200);
+    cluster.shards[0].kill();
+    cluster.finding("critical", "pnode_unreachable", "a");
 }

@@ -104,11 +104,38 @@ fn an_answer_that_stalls_is_ended_and_reported() {
         assert!(got.trim_end_matches('|').ends_with("half"), "it must not look whole: {got}");
     }
     assert!(
-        rig.cluster.finding("warning", "requests_failing", "a")["message"]
+        rig.cluster.finding("critical", "requests_failing", "a")["message"]
             .as_str()
             .unwrap()
             .contains("--upstream-timeout")
     );
+}
+
+#[test]
+fn a_server_that_hangs_or_fails_every_request_is_named_and_a_slow_client_is_not_its_fault() {
+    let mut cluster = Cluster::control_only();
+    let server =
+        nginx(&cluster, 7300, "server { listen LISTEN; location /bad { return 502; } location / { return 204; } }");
+    cluster.reach(&Cluster::own_servers(&[server.url()], &[1.0], json!({"key": "path"})));
+    cluster.add_proxy(&["--upstream-timeout", "10m"]).start();
+    let message = || cluster.finding("critical", "requests_failing", "a")["message"].as_str().unwrap().to_owned();
+    server.freeze();
+    thread::scope(|scope| {
+        scope.spawn(|| cluster.data().get("/k").is(204));
+        let said = message();
+        server.thaw();
+        assert!(said.contains("did not answer"), "{said}");
+    });
+    cluster.findings_clear();
+    until("failures have lasted", || {
+        cluster.data().get("/bad").status == 502 && cluster.run(&["status", "--check"]).code == Some(1)
+    });
+    assert!(message().contains("it answered 502"));
+
+    let rig = Rig::new(&["--upstream-timeout", "3s"]);
+    let answer = rig.client("PUT /k HTTP/1.1|host: h|content-length: 9||half").read_to("}");
+    assert!(answer.contains(" 504 ") && answer.contains("the client sent nothing"), "{answer}");
+    assert!(rig.cluster.findings().is_empty());
 }
 
 #[test]

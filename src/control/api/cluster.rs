@@ -49,7 +49,7 @@ pub async fn scrape(control: Shared) -> impl IntoResponse {
     crate::transport::metrics::render("control", &control.tasks)
 }
 
-/// Checks every ring, pnode, proxy, manager and operation now. If control's own database cannot be read, that is the one finding.
+/// Checks every ring, pnode, proxy, manager and operation now. If control's own database cannot be read, that is a finding, and the lists are empty.
 #[utoipa::path(
     get, path = "/v1/health", tag = "control",
     responses((status = 200, description = "All of it, trouble first", body = Health))

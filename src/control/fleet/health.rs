@@ -13,7 +13,10 @@ use super::{
 use crate::{
     control::{
         context::Control,
-        rules::findings::{self, pnodes::Unwell, processes, ring_flag},
+        rules::{
+            fault::Fault,
+            findings::{self, pnodes::Unwell, processes, ring_flag},
+        },
         store::{
             self, doubts,
             operations::{self, Record},
@@ -175,8 +178,18 @@ async fn look_at_all(control: &Arc<Control>, tidied: &[String]) -> Result<Look, 
     let (each, findings) = tokio::join!(each, of_other_managers(control, &managers));
 
     let mut all = Look { findings, managers, ..Look::default() };
-    for look in each.into_iter().filter(|look| !look.as_ref().is_err_and(|error| error.code == Code::RingNotFound)) {
-        let look = look?;
+    for (head, look) in heads.iter().zip(each) {
+        let look = match look {
+            Ok(look) => look,
+            Err(error) if error.code == Code::RingNotFound => continue,
+            Err(error) => {
+                let message = format!("ring {} could not be checked: {error}", head.name);
+                let found =
+                    Finding::new(FindingCode::CheckFailed, &head.name, message, "mend that cause, and look again");
+                all.findings.push(Finding { ring: Some(head.name.clone()), ..found });
+                continue;
+            }
+        };
         all.findings.extend(look.findings);
         all.unwell.extend(look.unwell);
         all.rings.extend(look.rings);
@@ -194,6 +207,23 @@ async fn look_at_all(control: &Arc<Control>, tidied: &[String]) -> Result<Look, 
     }));
     all.stored = Some(store::findings::all(&db).await?);
     Ok(all)
+}
+
+/// What can be found with no database: whether the shards of a ring in memory answer, and what they say.
+async fn ask_shards(control: &Control, ring: &Ring) -> Vec<Finding> {
+    let summary = RingSummary::from(ring);
+    let ask = |pnode| async move { (pnode, shard_statuses(control, ring.backend(), pnode).await) };
+    let mut found = vec![];
+    for (pnode, shards) in join_all(ring.pnodes().iter().map(ask).collect_vec()).await {
+        let name = pnode.name();
+        let reasons: Option<Vec<_>> = shards.iter().map(|(_, status)| findings::pnodes::why_down(status)).collect();
+        let silence = reasons.and_then(|reasons| reasons.into_iter().next());
+        let unwell =
+            silence.map(|why| Unwell::new(Fault::transient(format!("pnode {name}: {why}")), ring.name(), name));
+        let share = summary.pnodes.iter().find(|listed| listed.name == name).map_or(0.0, |listed| listed.share);
+        found.extend(findings::pnodes::find(&findings::pnodes::Seen { name, share, unwell: unwell.as_ref(), shards }));
+    }
+    found.into_iter().map(|found| Finding { ring: Some(ring.name().into()), ..found }).collect()
 }
 
 /// A call to a database that hangs would outlast any caller's patience.
@@ -245,7 +275,11 @@ pub async fn look(control: &Arc<Control>, tidied: &[String]) -> Look {
     };
     match looked {
         Ok(look) => complete(control, look, None),
-        Err(error) => complete(control, Look::default(), Some(error)),
+        Err(error) => {
+            let rings = control.rings.all_last_seen();
+            let findings = join_all(rings.iter().map(|ring| ask_shards(control, ring)).collect_vec()).await.concat();
+            complete(control, Look { findings, ..Look::default() }, Some(error))
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use crate::{
         context::Control,
         fleet::health::{self, Look},
         metrics::{FINDINGS, UNWELL},
+        rules::findings::processes,
         store::{events, findings, rings},
     },
     protocol::{
@@ -46,8 +47,7 @@ pub async fn run(control: Arc<Control>, task: Task) -> Infallible {
         UNWELL.reset();
         task.report(&Ok::<(), ApiError>(()));
         // While the database takes no writes nobody is primary, and the pnodes must still be watched.
-        let takes_no_writes = [FindingCode::DatabaseReadOnly, FindingCode::CommitsBlocked, FindingCode::DiskFull];
-        if control.database.problems().iter().any(|problem| takes_no_writes.contains(&problem.code)) {
+        if processes::of_manager(&control.status()).iter().any(Finding::is_critical) {
             show(&health::look(&control, &[]).await.findings);
         } else {
             show(&health::complete(&control, Look::default(), None).findings);
@@ -86,7 +86,11 @@ async fn record(control: &Control, names: &[String], look: Look, known: &mut Kno
     if !present.keys().eq(stored.keys()) {
         findings::replace(&db, &present).await?;
     }
-    let mut now = KnownFaults::new();
+    // What is known of a ring that could not be checked stays as it was.
+    let is_unchecked =
+        |ring: &str| look.findings.iter().any(|it| it.code == FindingCode::CheckFailed && it.subject == ring);
+    let mut now: KnownFaults =
+        known.iter().filter(|((ring, _), _)| is_unchecked(ring)).map(|(key, hold)| (key.clone(), *hold)).collect();
     for (key, unwell) in look.unwell.into_iter().filter(|((ring, _), _)| names.contains(ring)) {
         let ((ring, pnode), fault) = (&key, unwell.with_remedy());
         if known.get(&key) != Some(&fault.hold) {

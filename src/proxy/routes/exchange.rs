@@ -7,6 +7,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, BufMut, Bytes};
@@ -27,17 +28,27 @@ use crate::proxy::{
 };
 
 const STREAM_BUFFER_BYTES: usize = 64 << 10;
+/// A server that has said nothing for this long is probed.
+const STALLED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Trouble {
     #[error("the body was cut short")]
     Client,
+    #[error("the client sent nothing for the whole of --upstream-timeout")]
+    ClientSilence,
     #[error("it closed the connection")]
     Closed,
     #[error("{0}")]
     Garbled(&'static str),
     #[error("nothing moved for the whole of --upstream-timeout")]
     Silence,
+}
+
+impl Trouble {
+    pub fn is_clients(&self) -> bool {
+        matches!(self, Self::Client | Self::ClientSilence)
+    }
 }
 
 pub struct Exchange {
@@ -47,6 +58,8 @@ pub struct Exchange {
     /// All of the request has been written, or the server would take no more.
     pub sent: bool,
     pub reusable: bool,
+    /// When anything last moved, as far as the timeout goes.
+    pub quiet_since: Instant,
 }
 
 impl Exchange {
@@ -88,16 +101,41 @@ impl Exchange {
         Ok(progressed)
     }
 
-    pub async fn answer(&mut self, client: &Client, request: &mut Parts) -> Result<Answer, Trouble> {
-        let patience = client.worker.proxy.settings.upstream_timeout;
-        self.link.deadline.as_mut().reset((self.link.used_at + patience).into());
+    fn restart_timer(&mut self, proxy: &Proxy, now: Instant) {
+        self.quiet_since = now;
+        self.link.deadline.as_mut().reset((now + proxy.settings.upstream_timeout.min(STALLED_AFTER)).into());
+    }
+
+    fn poll_timeout(&mut self, context: &mut Context<'_>, proxy: &Proxy, upstream: &Upstream) -> Poll<Trouble> {
+        loop {
+            ready!(self.link.deadline.as_mut().poll(context));
+            let awaits_client = self.upload.is_some() && self.link.output.is_empty();
+            let (now, limit) = (Instant::now(), self.quiet_since + proxy.settings.upstream_timeout);
+            if now >= limit {
+                return Poll::Ready(if awaits_client { Trouble::ClientSilence } else { Trouble::Silence });
+            }
+            if !awaits_client {
+                proxy.failures.stalled(&upstream.pnode.name);
+            }
+            self.link.deadline.as_mut().reset(limit.min(now + STALLED_AFTER).into());
+        }
+    }
+
+    pub async fn answer(
+        &mut self,
+        client: &Client,
+        upstream: &Upstream,
+        request: &mut Parts,
+    ) -> Result<Answer, Trouble> {
+        let proxy = &*client.worker.proxy;
+        self.restart_timer(proxy, self.quiet_since);
         // A client that asked for 100 gets it from hyper, as its body is first read.
         let expects_continue = self.upload.is_some() && request.headers.contains_key(header::EXPECT);
         let takes_interim = request.version == Version::HTTP_11;
         let mut has_interim = false;
         let answer = poll_fn(|context| {
             if self.push(context)? && self.upload.is_some() {
-                self.link.deadline.as_mut().reset(tokio::time::Instant::now() + patience);
+                self.restart_timer(proxy, Instant::now());
             }
             // Nothing more is read until the client has taken what it was sent.
             while (!has_interim || client.interim_answers.poll_sent(context).is_ready())
@@ -106,9 +144,9 @@ impl Exchange {
                 if !matches!(read, Ok(1..)) {
                     return Poll::Ready(Err(Trouble::Closed));
                 }
-                let Link { input, deadline, .. } = &mut *self.link;
+                let input = &mut self.link.input;
                 let interim = |status, head: &[u8]| {
-                    deadline.as_mut().reset(tokio::time::Instant::now() + patience);
+                    self.quiet_since = Instant::now();
                     if takes_interim && !(expects_continue && status == StatusCode::CONTINUE) {
                         client.interim_answers.push(head);
                         has_interim = true;
@@ -120,11 +158,14 @@ impl Exchange {
                     return Poll::Ready(Ok(answer));
                 }
             }
-            self.link.deadline.as_mut().poll(context).map(|()| Err(Trouble::Silence))
+            self.poll_timeout(context, proxy, upstream).map(Err)
         })
         .await;
         if has_interim {
-            let sent = tokio::time::timeout(patience, poll_fn(|context| client.interim_answers.poll_sent(context)));
+            let sent = tokio::time::timeout(
+                proxy.settings.upstream_timeout,
+                poll_fn(|context| client.interim_answers.poll_sent(context)),
+            );
             Box::pin(sent).await.map_err(|_| Trouble::Client)?;
         }
         answer
@@ -143,6 +184,9 @@ pub struct Download {
     pub framing: Framing,
     pub upstream: Arc<Upstream>,
     pub proxy: Arc<Proxy>,
+    pub writes: bool,
+    /// Its head did not say that the server has failed.
+    pub is_success: bool,
     /// The time for the server's next byte is running. It does not run while the client is what we wait for.
     pub is_waiting: bool,
     pub _view: Arc<View>,
@@ -156,18 +200,16 @@ impl Download {
             if let Some(exchange) = self.exchange.take_if(|_| self.framing.is_done()) {
                 exchange.finish(&self.upstream.servers);
             }
-            let (None, Some(Exchange { link, .. })) = (&data, &mut self.exchange) else { return Poll::Ready(Ok(data)) };
-            match link.poll_fill(context, STREAM_BUFFER_BYTES) {
+            let (None, Some(exchange)) = (&data, &mut self.exchange) else { return Poll::Ready(Ok(data)) };
+            match exchange.link.poll_fill(context, STREAM_BUFFER_BYTES) {
                 Poll::Ready(Ok(0)) if self.framing == Framing::UntilClose => break,
                 Poll::Ready(Ok(0) | Err(_)) => return Poll::Ready(Err(Trouble::Closed)),
                 Poll::Ready(Ok(_)) => self.is_waiting = false,
                 Poll::Pending => {
                     if !std::mem::replace(&mut self.is_waiting, true) {
-                        link.deadline
-                            .as_mut()
-                            .reset(tokio::time::Instant::now() + self.proxy.settings.upstream_timeout);
+                        exchange.restart_timer(&self.proxy, Instant::now());
                     }
-                    return link.deadline.as_mut().poll(context).map(|()| Err(Trouble::Silence));
+                    return exchange.poll_timeout(context, &self.proxy, &self.upstream).map(Err);
                 }
             }
         }
@@ -181,14 +223,17 @@ impl HttpBody for Download {
 
     fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
-        let data = ready!(this.poll_data(context)).map_err(|trouble| {
-            if !matches!(trouble, Trouble::Client) {
-                this.proxy
-                    .failures
-                    .request_failed(&this.upstream.pnode.name, &format!("in the middle of an answer, {trouble}"));
+        let data = ready!(this.poll_data(context));
+        let (failures, pnode) = (&this.proxy.failures, &this.upstream.pnode.name);
+        match &data {
+            Ok(data) if this.is_success && (data.is_none() || this.exchange.is_none()) => {
+                failures.succeeded(pnode, this.writes)
             }
-            io::Error::other(trouble)
-        });
-        Poll::Ready(data.transpose().map(|data| data.map(Frame::data)))
+            Err(trouble) if !trouble.is_clients() => {
+                failures.failed(pnode, this.writes, Instant::now(), &format!("in the middle of an answer, {trouble}"))
+            }
+            _ => {}
+        }
+        Poll::Ready(data.map_err(io::Error::other).transpose().map(|data| data.map(Frame::data)))
     }
 }

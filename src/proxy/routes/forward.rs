@@ -74,23 +74,19 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
         let (refusal, by_ring) = match retry::gate(&found.entry, routed, writes) {
             Err(refusal) => (refusal, true),
             Ok(()) => match send(context.client, &view, upstream, &mut outgoing).await {
-                Ok(response) if response.status().is_server_error() => {
-                    proxy.failures.request_failed(&upstream.pnode.name, &format!("it answered {}", response.status()));
-                    return Ok(response);
-                }
-                Ok(response) => {
-                    proxy.failures.succeeded(&upstream.pnode.name, writes);
-                    return Ok(response);
-                }
+                Ok(response) => return Ok(response),
                 Err(Failure::Unsent(why)) => (Refusal::Unavailable(why.0), false),
                 Err(Failure::Sent(trouble @ Trouble::Client)) => {
                     return Err(Code::BadRequest.because(trouble.to_string()));
                 }
                 Err(Failure::Sent(trouble)) => {
                     let (pnode, cause) = (&upstream.pnode.name, trouble.to_string());
-                    let code = if matches!(trouble, Trouble::Silence) { Code::Timeout } else { Code::OutcomeUnknown };
-                    let message = format!("pnode {pnode} may or may not have applied the request: {cause}");
-                    return Err(hold.fail(pnode, &cause, code.because(message)));
+                    if !trouble.is_clients() {
+                        proxy.failures.failed(pnode, writes, context.started, &cause);
+                    }
+                    let is_late = matches!(trouble, Trouble::Silence | Trouble::ClientSilence);
+                    let code = if is_late { Code::Timeout } else { Code::OutcomeUnknown };
+                    return Err(code.because(format!("pnode {pnode} may or may not have applied the request: {cause}")));
                 }
             },
         };
@@ -140,15 +136,16 @@ pub async fn send(
             outgoing.length,
         );
         let mut exchange = Exchange {
+            quiet_since: link.used_at,
             link,
             upload: outgoing.body.take(),
             chunked: outgoing.length.is_none(),
             sent: false,
             reusable: true,
         };
-        match exchange.answer(client, &mut outgoing.head).await {
+        match exchange.answer(client, upstream, &mut outgoing.head).await {
             Ok(answer) => break (exchange, answer),
-            Err(Trouble::Client) => return Err(Failure::Sent(Trouble::Client)),
+            Err(trouble) if trouble.is_clients() => return Err(Failure::Sent(trouble)),
             Err(Trouble::Closed) if std::mem::take(&mut may_repeat) => servers.close_idle(),
             Err(trouble) => {
                 servers.avoid(&exchange.link);
@@ -160,11 +157,18 @@ pub async fn send(
         return Err(Failure::Sent(Trouble::Garbled("its answer has a transfer coding, which HTTP/1.0 cannot carry")));
     }
 
+    let is_success = !matches!(status.as_u16(), 500 | 502..=504);
+    if !is_success {
+        proxy.failures.failed(&upstream.pnode.name, outgoing.writes, Instant::now(), &format!("it answered {status}"));
+    }
     exchange.reusable &= keep_alive && may_reuse;
     let body = match framing {
         Framing::Length(length) if length <= exchange.link.input.len() as u64 => {
             let whole = framing.take(&mut exchange.link.input).ok().flatten().unwrap_or_default();
             exchange.finish(servers);
+            if is_success {
+                proxy.failures.succeeded(&upstream.pnode.name, outgoing.writes);
+            }
             Either::Left(Full::new(whole))
         }
         _ => Either::Right(Either::Left(Box::new(Download {
@@ -172,6 +176,8 @@ pub async fn send(
             framing,
             upstream: Arc::clone(upstream),
             proxy: Arc::clone(proxy),
+            writes: outgoing.writes,
+            is_success,
             is_waiting: false,
             _view: Arc::clone(view),
         }))),

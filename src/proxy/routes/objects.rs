@@ -81,25 +81,24 @@ async fn exchange(
         let found = view.ring.locate_point(point);
         let routed = view.ring.version();
         let upstream = &context.placed.insert(view.place(&found)).upstream;
+        let (failures, pnode) = (&worker.proxy.failures, &upstream.pnode.name);
         let (refusal, by_ring) = match retry::gate(&found.entry, routed, written.is_some()) {
             Err(refusal) => (refusal, true),
             Ok(()) => match submit(upstream, hold.queue_deadline()).outcome().await {
                 Outcome::Refused(refusal) => (refusal, false),
                 Outcome::Unknown(why) => {
                     let message = format!("the write may or may not have been applied; read it to find out: {why}");
-                    return Err(hold.fail(&upstream.pnode.name, &why, Code::OutcomeUnknown.because(message)));
+                    failures.failed(pnode, true, context.started, &why);
+                    return Err(Code::OutcomeUnknown.because(message));
                 }
                 Outcome::TimedOut => {
                     let message =
                         "the pnode did not answer, so the write may or may not be applied; read it to find out";
-                    return Err(hold.fail(
-                        &upstream.pnode.name,
-                        "it did not answer in time",
-                        Code::Timeout.because(message),
-                    ));
+                    failures.failed(pnode, true, context.started, "it did not answer in time");
+                    return Err(Code::Timeout.because(message));
                 }
                 outcome => {
-                    worker.proxy.failures.succeeded(&upstream.pnode.name, written.is_some());
+                    failures.succeeded(pnode, written.is_some());
                     return Ok(outcome);
                 }
             },

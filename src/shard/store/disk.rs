@@ -2,7 +2,7 @@
 
 use crate::{
     postgres::{Connection, Database, DbError},
-    protocol::ring::DiskUse,
+    protocol::{ApiError, Code, ring::DiskUse},
 };
 
 pub async fn measure(db: &Connection) -> Result<DiskUse, DbError> {
@@ -19,18 +19,24 @@ pub async fn ask_for_vacuum(transaction: &Connection) -> Result<(), DbError> {
 }
 
 /// Waits for snapshots that can still see the purged rows, since a vacuum would have to leave them.
-pub async fn vacuum_if_due(database: &Database) -> Result<(), DbError> {
-    let sql = "SELECT after::text FROM vacuum_due WHERE after IS NOT NULL AND NOT EXISTS (
-            SELECT FROM (
-                SELECT unnest(ARRAY[backend_xmin, backend_xid]) FROM pg_stat_activity
+pub async fn vacuum_if_due(database: &Database) -> Result<(), ApiError> {
+    let sql = "SELECT after::text, (
+            SELECT min(holder) FROM (
+                SELECT unnest(ARRAY[backend_xmin, backend_xid]), 'the transaction of backend ' || pid FROM pg_stat_activity
                 WHERE pid <> pg_backend_pid() AND coalesce(datname, current_database()) = current_database()
-                UNION ALL SELECT xmin FROM pg_replication_slots
-            ) AS held (oldest) WHERE age(oldest) >= greatest(age(after), 0)
-        )";
+                UNION ALL SELECT xmin, 'replication slot ' || slot_name FROM pg_replication_slots
+            ) AS held (oldest, holder) WHERE age(oldest) >= greatest(age(after), 0)
+        ) FROM vacuum_due WHERE after IS NOT NULL";
     let db = database.connect().await?;
     let Some(due) = db.first(sql, &[]).await? else { return Ok(()) };
+    if let Some(holder) = due.get::<_, Option<&str>>(1) {
+        return Err(
+            Code::Unavailable.because(format!("the room of purged rows cannot be freed while {holder} can see them"))
+        );
+    }
     // It is as gentle as autovacuum, which gives way to it after `deadlock_timeout`.
     db.maintain("SET lock_timeout = '5s'; SET vacuum_cost_delay = 2", "VACUUM objects").await?;
     let sql = "UPDATE vacuum_due SET after = NULL WHERE after::text = $1";
-    database.connect().await?.execute(sql, &[&due.get::<_, &str>(0)]).await.map(drop)
+    database.connect().await?.execute(sql, &[&due.get::<_, &str>(0)]).await?;
+    Ok(())
 }

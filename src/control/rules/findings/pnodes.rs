@@ -6,7 +6,7 @@ use super::{processes, ring_flag};
 use crate::{
     control::rules::fault::Fault,
     protocol::{
-        finding::{Finding, FindingCode},
+        finding::{Finding, FindingCode, Problem},
         operation::HoldCode,
         status::Status,
     },
@@ -74,6 +74,15 @@ pub struct Seen<'a> {
     pub shards: Vec<(&'a str, Result<Status, String>)>,
 }
 
+/// Why one shard process cannot serve, if it cannot.
+pub fn why_down(status: &Result<Status, String>) -> Option<String> {
+    let is_lost = |problem: &&Problem| problem.code == FindingCode::DatabaseUnreachable;
+    match status {
+        Ok(status) => status.problems.iter().find(is_lost).map(|problem| problem.detail.clone()),
+        Err(why) => Some(why.clone()),
+    }
+}
+
 fn with_cost(found: Finding, share: f64) -> Finding {
     use FindingCode::*;
     match found.code {
@@ -103,14 +112,6 @@ pub fn find(Seen { name, share, unwell, shards }: &Seen<'_>) -> Vec<Finding> {
         found.push(Finding::new(*code, name, &fault.message, remedy));
     }
     if unwell.is_none() && shards.len() > 1 {
-        let why_down = |status: &Result<Status, String>| match status {
-            Ok(status) => status
-                .problems
-                .iter()
-                .find(|it| it.code == FindingCode::DatabaseUnreachable)
-                .map(|it| it.detail.clone()),
-            Err(why) => Some(why.clone()),
-        };
         found.extend(shards.iter().find_map(|(url, status)| {
             let message = format!("{who}: its shard at {url} cannot serve, and another does: {}", why_down(status)?);
             Some(
@@ -130,7 +131,6 @@ mod tests {
     use FindingCode::*;
 
     use super::*;
-    use crate::protocol::finding::Problem;
 
     fn found(unwell: Option<Unwell>, shards: &[Option<&[FindingCode]>]) -> Vec<(FindingCode, f64, f64)> {
         let status = |codes: &[FindingCode]| Status {

@@ -20,7 +20,7 @@ pub fn of_problem(subject: &str, who: &str, Problem { code, detail }: &Problem) 
             "turn default_transaction_read_only off, or promote the standby that is to take over"
         }
         FindingCode::CommitsBlocked => {
-            "bring the standby back, or take it out of synchronous_standby_names and reload PostgreSQL"
+            "bring the standby back; or, if it has not been promoted, take it out of synchronous_standby_names and reload"
         }
         FindingCode::DiskFull => {
             "add room to its disk, or free some; a shard's vnodes can also be moved to other pnodes"
