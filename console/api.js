@@ -15,7 +15,8 @@
  * @typedef {{seq: number, at: string, kind: string} & Record<string, unknown>} RingEvent
  * @typedef {{name: string, rows: number, bytes: number, requests_per_second: number, disk_bytes?: number, dead_bytes?: number}} Size
  * @typedef {{vnode: number, pnode: string, state: string}} Slice
- * @typedef {{name: string, before: number, after: number, rows_before: number, rows_after: number}} PlannedPnode
+ * @typedef {{name: string, before: number, after: number, rows_before: number, rows_after: number,
+ *   disk_bytes_before?: number, disk_bytes_peak?: number, disk_bytes_after?: number, capacity?: number | null}} PlannedPnode
  * @typedef {{ring_version: number, tag?: string, unchanged: boolean, running: number | null, moves: unknown[], rows: number,
  *   bytes: number, pnodes: PlannedPnode[], changes: string[], problems: string[], warnings: string[]}} Plan
  */

@@ -121,11 +121,17 @@ export function events(list) {
  */
 export function plan(made) {
   if (made.unchanged) return [say("good", "The ring already matches this topology.")];
-  const rows = made.pnodes.map((it) => [it.name, `${count(it.before)} → ${count(it.after)}`, `${count(it.rows_before)} → ${count(it.rows_after)}`]);
+  const rows = made.pnodes.map((it) => [
+    it.name,
+    `${count(it.before)} → ${count(it.after)}`,
+    `${count(it.rows_before)} → ${count(it.rows_after)}`,
+    [it.disk_bytes_before, it.disk_bytes_peak, it.disk_bytes_after].flatMap((bytes) => (bytes === undefined ? [] : size(bytes))).join(" → "),
+    it.capacity ? size(it.capacity) : "",
+  ]);
   return [
     ...made.problems.map((problem) => say("bad", problem)),
     ...made.warnings.map((warning) => say("quiet", `Warning: ${warning}`)),
     say("", [...made.changes, `${count(made.moves.length)} vnodes move, with about ${count(made.rows)} rows (${size(made.bytes)})`].join("; ")),
-    table(["Pnode", "Vnodes", "Rows"], rows),
+    table(["Pnode", "Vnodes", "Rows", "On disk: before, peak, after", "Capacity"], rows),
   ];
 }

@@ -7,11 +7,27 @@ pub(crate) enum Safeguard {
     Version,
     Seal,
     ChangeLog,
-    Release,
-    /// The target's check that it has the source's token.
+    /// The target's check that it has the source's token, at each round and at the grant.
     Token,
-    /// The check that a seal or an adoption is for the copy that the target has.
-    CopyNamed,
+    /// The source drops a round's entries only together with taking its token.
+    TokenSwap,
+    /// The commit looks at the log again under the fence's lock.
+    EmptyLog,
+    /// The target opens only on a grant.
+    Grant,
+    /// An armed target goes on asking after a failure.
+    KeepAsking,
+    ParkingEnds,
+    /// `Reopen` is refused once the source has released.
+    ReleaseIsFinal,
+    /// A rollback first finds out whether the source has released.
+    DisarmToRollBack,
+    /// A recovery first stops every handoff, and follows those that have opened.
+    DisarmToRecover,
+    /// Control waits for the target to open before it records the commit.
+    AwaitOpening,
+    /// A proxy follows a refusal to the range's successor.
+    Successors,
 }
 
 #[cfg(test)]

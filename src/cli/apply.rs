@@ -56,9 +56,12 @@ fn show(plan: &Plan) -> Result<()> {
             pair(count(it.before), count(it.after)),
             pair(count(it.rows_before), count(it.rows_after)),
             pair(size(it.bytes_before), size(it.bytes_after)),
+            it.disk.map_or_else(String::new, |disk| pair(size(disk.disk_bytes_before), size(disk.disk_bytes_after))),
+            it.disk.map_or_else(String::new, |disk| size(disk.disk_bytes_peak)),
+            it.capacity.map_or_else(String::new, size),
         ]
     };
-    table(["PNODE", "VNODES", "ROWS", "BYTES"], plan.pnodes.iter().map(row))?;
+    table(["PNODE", "VNODES", "ROWS", "BYTES", "ON DISK", "PEAK", "CAPACITY"], plan.pnodes.iter().map(row))?;
     line(format_args!(
         "{} vnodes move, with about {} rows ({})",
         count(plan.moves.len() as u64),

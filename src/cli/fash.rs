@@ -89,7 +89,7 @@ pub(super) async fn import(
         // Weights in proportion to what each holds, so that applying this topology moves nothing.
         let weight =
             held.get(&at).copied().unwrap_or(0) as f64 / if fash.owners.len() > 1_000_000 { 10.0 } else { 1.0 };
-        pnodes.push(PnodeSpec { name: safe_name(original, &mut taken), url, weight });
+        pnodes.push(PnodeSpec { name: safe_name(original, &mut taken), url, weight, capacity: None });
     }
     let names = pnodes.iter().map(|pnode| pnode.name.clone()).collect_vec();
     let aliases: BTreeMap<_, _> =

@@ -53,7 +53,7 @@ pub(super) enum Command {
 
 #[derive(clap::Args, Clone, Default)]
 pub(super) struct Tuning {
-    /// For the whole operation. 0 is no limit [default: 5000]
+    /// For the whole operation. 0 is no limit [default: as fast as the shards' clients and standbys allow]
     #[arg(long, value_name = "N")]
     max_rows_per_second: Option<u32>,
     /// The most vnodes in a wave [default: a 64th of the ring, from 4 to 1024]

@@ -9,7 +9,7 @@ use crate::{
     protocol::{
         ApiError,
         batch::{Outcome, Read, Write},
-        shard::{Chunk, Pull},
+        shard::{Chunk, MAX_CHUNK_BYTES, Pull},
     },
     transport::endpoints::Clients,
 };
@@ -27,6 +27,8 @@ pub(crate) async fn scan(clients: &Clients, ring: &Ring, range: PointRange, max_
         to: shard.address.clone(),
         range: PointRange { start: range.start, end },
         max_rows,
+        max_bytes: MAX_CHUNK_BYTES,
+        from: None,
         copy: None,
         frozen: false,
     };

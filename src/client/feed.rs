@@ -191,17 +191,22 @@ impl Feed {
             .map_or(*self.version.borrow(), |(version, _)| *version)
     }
 
-    pub async fn status(&self, wait: StatusWait, held_writes: impl FnOnce() -> u64) -> ProxyStatus {
+    /// `outdated` gives the oldest version of the requests that are out without holding their ring, and still matter.
+    pub async fn status(&self, wait: StatusWait, outdated: impl Fn(&Ring) -> Option<RingVersion>) -> ProxyStatus {
+        let drained = || {
+            let unheld = self.drained();
+            self.current().and_then(|ring| outdated(&ring)).map_or(unheld, |oldest| oldest.min(unheld))
+        };
         let wanted = wait.wait_version.max(wait.wait_drained);
         let reached = async {
             self.reach(RingVersion(wanted.unwrap_or(0))).await;
-            while self.drained() < RingVersion(wait.wait_drained.unwrap_or(0)) {
+            while drained() < RingVersion(wait.wait_drained.unwrap_or(0)) {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
         };
         _ = tokio::time::timeout(Duration::from_secs(1), reached).await;
 
-        let drained_version = self.drained();
+        let drained_version = drained();
         let ring = self.current();
         let log = self.log.lock();
         let pnodes = ring.iter().filter(|_| wanted.is_none()).flat_map(|ring| ring.pnodes());
@@ -219,7 +224,7 @@ impl Feed {
             ring_source: log.source,
             last_poll_at: log.last_poll_at,
             last_poll_error: log.last_error.clone(),
-            held_writes: held_writes(),
+            held_writes: 0,
             failures: vec![],
             pnodes: pnodes
                 .map(|pnode| StatusPnode { name: pnode.name.clone(), url: pnode.urls.clone().into() })

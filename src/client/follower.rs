@@ -127,5 +127,5 @@ async fn status(
         path::parameters(request.uri().query()?).flatten().find(|(name, _)| name == wanted)?.1.parse().ok()
     };
     let wait = StatusWait { wait_version: number("wait_version"), wait_drained: number("wait_drained") };
-    Ok(feed.status(wait, || 0).await)
+    Ok(feed.status(wait, |_| None).await)
 }

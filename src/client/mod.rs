@@ -24,10 +24,12 @@ mod builder;
 pub(crate) mod bulk;
 mod cache;
 pub(crate) mod control;
+pub(crate) mod detours;
 pub(crate) mod feed;
 mod follower;
 pub(crate) mod retry;
 pub(crate) mod shard;
+pub(crate) mod stride;
 
 pub use builder::{Builder, Error};
 pub use follower::{Follower, Lease};

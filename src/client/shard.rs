@@ -8,7 +8,7 @@ use crate::{
     placement::{Pnode, Ring, RingVersion},
     protocol::{
         ApiError, Code,
-        batch::{Addressee, Batch, Outcome, Read, Refusal, Write},
+        batch::{Addressee, Batch, Outcome, Read, Refusal, SUCCESSORS, Write},
         listing::{Answer, Ask},
         shard::{Inspect, Inspection},
         wire::Wire,
@@ -18,20 +18,31 @@ use crate::{
 
 const READ_TIMEOUT: Duration = Duration::from_secs(4);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+const PULL_TIMEOUT: Duration = Duration::from_secs(25);
 
 #[derive(Clone)]
 pub(crate) struct ShardClient {
     pub address: Addressee,
     endpoints: Arc<Endpoints>,
+    follows_moves: bool,
 }
 
 impl ShardClient {
     pub fn new(clients: &Clients, address: Addressee, urls: &[String]) -> Self {
-        Self { address, endpoints: clients.at(urls) }
+        Self { address, endpoints: clients.at(urls), follows_moves: false }
     }
 
     pub fn of(clients: &Clients, ring: &Ring, pnode: &Pnode) -> Self {
         Self::new(clients, Addressee { ring_id: ring.id().to_owned(), pnode: pnode.name.clone() }, &pnode.urls)
+    }
+
+    /// Its refusals will say where a range has gone.
+    pub fn following_moves(self) -> Self {
+        Self { follows_moves: true, ..self }
+    }
+
+    fn data_call(&self, path: &str) -> Call {
+        if self.follows_moves { Call::post(path).header(SUCCESSORS, "1") } else { Call::post(path) }
     }
 
     fn name_pnode(&self, error: ApiError) -> ApiError {
@@ -53,11 +64,11 @@ impl ShardClient {
 
     /// The same, with a binary answer.
     pub async fn pull<T: Wire>(&self, path: &str, body: &impl Serialize) -> Result<T, ApiError> {
-        let response = self
-            .endpoints
-            .send(&Call::post(path).json(body).timeout(WRITE_TIMEOUT).repeatable())
-            .await
-            .map_err(|error| self.name_pnode(error))?;
+        self.fetch_binary(Call::post(path).json(body).timeout(PULL_TIMEOUT)).await
+    }
+
+    async fn fetch_binary<T: Wire>(&self, call: Call) -> Result<T, ApiError> {
+        let response = self.endpoints.send(&call.repeatable()).await.map_err(|error| self.name_pnode(error))?;
         T::decode(response.into_body()).map_err(|error| self.name_pnode(Code::Other.because(error.to_string())))
     }
 
@@ -66,12 +77,14 @@ impl ShardClient {
     }
 
     pub async fn list(&self, ask: &Ask) -> Answer {
-        self.pull("/v1/list", ask).await.unwrap_or_else(|error| Answer::Refused(Refusal::Unavailable(error.message)))
+        self.fetch_binary(self.data_call("/v1/list").json(ask).timeout(WRITE_TIMEOUT))
+            .await
+            .unwrap_or_else(|error| Answer::Refused(Refusal::Unavailable(error.message)))
     }
 
     pub async fn read(&self, items: Vec<Read>) -> Vec<Outcome> {
         let count = items.len();
-        let call = Call::post("/v1/read").body(Batch { to: self.address.clone(), under: None, items }.encode());
+        let call = self.data_call("/v1/read").body(Batch { to: self.address.clone(), under: None, items }.encode());
         self.batch(&call.timeout(READ_TIMEOUT), count)
             .await
             .unwrap_or_else(|error| vec![Outcome::unavailable(error); count])
@@ -79,7 +92,7 @@ impl ShardClient {
 
     pub async fn write(&self, items: Vec<Write>, under: Option<RingVersion>) -> Vec<Outcome> {
         let count = items.len();
-        let call = Call::post("/v1/write").body(Batch { to: self.address.clone(), under, items }.encode());
+        let call = self.data_call("/v1/write").body(Batch { to: self.address.clone(), under, items }.encode());
         self.batch(&call.timeout(WRITE_TIMEOUT).needing_echo(), count).await.unwrap_or_else(|error| {
             let outcome = match error.code {
                 Code::Timeout => Outcome::TimedOut,

@@ -26,7 +26,7 @@ use crate::{
     postgres::{Connection, Database},
     protocol::{
         cluster::ProxySession,
-        operation::{Held, OperationId, OperationState, Phase, Progress},
+        operation::{Held, OperationId, OperationState, Progress},
         shard::Expected,
     },
 };
@@ -77,7 +77,8 @@ pub trait LedgerTransaction: Send + Sync {
     async fn release_claim(&self, id: OperationId) -> Stored<()>;
     /// Makes these the pending moves, and gives the number that are done.
     async fn plan_moves(&self, id: OperationId, ring: &Ring, planned: &[Move]) -> Stored<u64>;
-    async fn set_phase(&self, id: OperationId, vnodes: &[VnodeId], phase: Phase) -> Stored<()>;
+    /// The moves of these vnodes are done.
+    async fn record_wave(&self, id: OperationId, vnodes: &[VnodeId]) -> Stored<()>;
     async fn commit(self: Box<Self>) -> Stored<()>;
 }
 
@@ -209,8 +210,8 @@ impl LedgerTransaction for PostgresTransaction {
         moves::plan(&self.db, id, ring, planned).await
     }
 
-    async fn set_phase(&self, id: OperationId, vnodes: &[VnodeId], phase: Phase) -> Stored<()> {
-        moves::set_phase(&self.db, id, vnodes, phase).await
+    async fn record_wave(&self, id: OperationId, vnodes: &[VnodeId]) -> Stored<()> {
+        moves::record_wave(&self.db, id, &vnodes.iter().map(|vnode| vnode.0.into()).collect::<Vec<_>>()).await
     }
 
     async fn commit(self: Box<Self>) -> Stored<()> {

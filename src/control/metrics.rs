@@ -19,7 +19,7 @@ declare! {
         "ringway_control_move_phases_total", "Moves that this manager has taken into each phase.", &["phase"]
     );
     READ_ONLY_SECONDS: HistogramVec = histogram(
-        "ringway_control_cutover_duration_seconds", "Time for which a wave's vnodes were read-only.", &[], SECONDS
+        "ringway_control_cutover_duration_seconds", "Time for which a wave's vnodes took no write.", &[], SECONDS
     );
     UNWELL: GaugeVec = gauge(
         "ringway_control_pnode_unwell", "1 for a pnode that the primary found down, restored or at odds with the ring.",

@@ -104,6 +104,12 @@ impl TryFrom<Bounds> for PointRange {
     }
 }
 
+impl From<Point> for PointRange {
+    fn from(point: Point) -> Self {
+        Self { start: point, end: point }
+    }
+}
+
 impl PointRange {
     /// Every point.
     pub const ALL: Self = Self { start: Point::MIN, end: Point::MAX };

@@ -7,7 +7,7 @@ use super::{
     object::{Conditions, Object},
     wire::{wire_enum, wire_struct},
 };
-use crate::placement::{Key, RingVersion};
+use crate::placement::{Key, PointRange, RingVersion};
 
 /// Which database the sender believes it is talking to.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -61,6 +61,9 @@ pub(crate) enum Refusal {
     Moving,
     #[error("the pnode does not hold the vnode")]
     NotOwner,
+    /// `NotOwner`, with where the ranges went. Only a caller that asks for `SUCCESSORS` gets it.
+    #[error("the pnode does not hold the vnode")]
+    Moved(Vec<Successor>),
     #[error("an operator made the vnode read-only")]
     ReadOnly(RingVersion),
     #[error("an operator disabled the vnode")]
@@ -74,8 +77,20 @@ pub(crate) enum Refusal {
 }
 wire_enum!(Refusal {
     0 => Moving, 1 => NotOwner, 2 => ReadOnly(version), 3 => Disabled(version), 4 => Quarantined, 5 => Overloaded,
-    6 => Unavailable(why)
+    6 => Unavailable(why), 7 => Moved(successors)
 });
+
+/// The header by which a caller says that it can read `Refusal::Moved`. One of protocol 1 cannot.
+pub(crate) const SUCCESSORS: http::HeaderName = http::HeaderName::from_static("ringway-successors");
+
+/// Who was given a range. It is a hint, and the successor's own fence decides.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Successor {
+    pub range: PointRange,
+    pub pnode: String,
+    pub version: RingVersion,
+}
+wire_struct!(Successor { range, pnode, version });
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Outcome {

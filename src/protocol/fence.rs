@@ -22,9 +22,10 @@ pub(crate) enum RangeState {
     Owned,
     /// Owned, and each write is logged for a copy.
     Logging,
-    /// The source of a cutover: reads only.
+    /// The source of a move that is paused at its cutover: reads only.
     Frozen,
     Receiving,
+    /// Only the tail of a handoff may still be written.
     Sealed,
     /// The target of a committed move: reads only.
     Adopted,
@@ -97,9 +98,22 @@ impl RangeStatus {
         self.state.is_whole().then(|| self.copy.filter(|_| self.state == RangeState::Kept).unwrap_or(self.version))
     }
 
+    /// Whether a handoff has opened it here, and control has not yet finished that move.
+    pub fn is_newly_opened(&self) -> bool {
+        matches!(self.state, RangeState::Owned | RangeState::Adopted) && self.copy.is_some()
+    }
+
+    pub fn braked(self, brake_ms: u16, now: Timestamp) -> Self {
+        Self { brake_ms, until: (brake_ms > 0).then(|| now + BRAKE_LASTS), ..self }
+    }
+
     /// Whether these are kept rows whose time has come.
     pub fn is_due(&self, now: Timestamp) -> bool {
         self.state == RangeState::Kept && self.until.is_some_and(|until| until <= now)
+    }
+
+    fn ended(self, state: RangeState) -> Self {
+        Self { state, until: None, copy: None, ..self }
     }
 
     pub fn logs_writes(&self) -> bool {
@@ -116,12 +130,6 @@ pub(crate) struct Interval {
     pub range: PointRange,
     #[serde(flatten)]
     pub status: RangeStatus,
-}
-
-impl Interval {
-    fn with(self, state: RangeState) -> Self {
-        Self { status: RangeStatus { state, until: None, copy: None, ..self.status }, ..self }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
@@ -159,12 +167,18 @@ const BRAKE_LASTS: jiff::SignedDuration = jiff::SignedDuration::from_secs(10);
 
 impl Command {
     /// The one table of legal changes.
-    fn leads(self, from: RangeState) -> Option<RangeState> {
+    fn leads(self, old: RangeStatus) -> Option<RangeState> {
         use {Command as C, RangeState::*};
+        let from = old.state;
         Some(match (self, from) {
+            // After a handoff, these change only the version.
+            (C::Adopt, _) if old.is_newly_opened() => from,
+            (C::Open, _) if old.is_newly_opened() => Owned,
+            (C::Release, Released) => Released,
+            (C::Reopen, Released) if sabotage::removed(Safeguard::ReleaseIsFinal) => Owned,
             (C::Own(_), Absent) | (C::SetMode(_), Owned) => Owned,
             (C::Log { .. }, Owned | Logging) => Logging,
-            (C::Freeze, Logging) => Frozen,
+            (C::Freeze, Logging | Frozen) => Frozen,
             (C::Release, Frozen) => Released,
             (C::Purge { .. }, Released) => Kept,
             (C::Reopen, Owned | Logging | Frozen) => Owned,
@@ -191,7 +205,7 @@ impl Command {
             C::Release => state == Released,
             C::Receive(_) => state == Receiving,
             C::Seal => state == Sealed,
-            C::Adopt => state == Adopted,
+            C::Adopt => matches!(state, Adopted | Owned),
             C::Purge { .. } | C::Discard | C::Disown { .. } | C::Erase => matches!(state, Kept | Purging | Absent),
         }
     }
@@ -208,7 +222,7 @@ impl Command {
         if version < old.version && !unversioned {
             return Err(refuse(Code::StaleCommand));
         }
-        let state = match self.leads(old.state) {
+        let state = match self.leads(old) {
             _ if version == old.version && self.explains(old.state) => old.state,
             Some(state) if version > old.version || unversioned => state,
             _ => return Err(refuse(Code::FenceMismatch)),
@@ -217,11 +231,9 @@ impl Command {
         match self {
             Self::Own(mode) | Self::SetMode(mode) | Self::Assume(mode) => new.mode = mode,
             Self::Receive(mode) => (new.mode, new.copy) = (mode, Some(version)),
-            Self::Log { brake_ms } => {
-                (new.copy, new.brake_ms, new.until) =
-                    (Some(version), brake_ms, (brake_ms > 0).then(|| now + BRAKE_LASTS))
-            }
+            Self::Log { brake_ms } => new = RangeStatus { copy: Some(version), ..new }.braked(brake_ms, now),
             Self::Freeze | Self::Seal => new.copy = old.copy,
+            Self::Adopt if old.is_newly_opened() => new.copy = old.copy,
             _ if state == old.state && state == RangeState::Kept => (new.until, new.copy) = (old.until, old.copy),
             Self::Purge { after_seconds } | Self::Disown { after_seconds } if state == RangeState::Kept => {
                 match after_seconds {
@@ -320,22 +332,24 @@ impl Fence {
         coalesce(self.0.iter().filter(|interval| wanted(&interval.status)).map(|interval| interval.range))
     }
 
-    /// Starts the purge of the kept rows in `ranges` whose time has come.
-    pub fn expired(&self, ranges: &[PointRange], now: Timestamp) -> Self {
+    /// Changes the intervals in `ranges`. The caller has checked that it may.
+    pub fn changed(&self, ranges: &[PointRange], change: impl Fn(RangeStatus) -> RangeStatus) -> Self {
         let ranges = coalesce(ranges.iter().copied());
         let outside = without(PointRange::ALL, &ranges).into_iter().flat_map(|range| self.within(range));
         let inside = ranges.iter().flat_map(|range| self.within(*range));
-        let inside = inside
-            .map(|interval| if interval.status.is_due(now) { interval.with(RangeState::Purging) } else { interval });
+        let inside = inside.map(|interval| Interval { status: change(interval.status), ..interval });
         Self::joined(outside.merge_by(inside, |a, b| a.range < b.range))
+    }
+
+    /// Starts the purge of the kept rows in `ranges` whose time has come.
+    pub fn expired(&self, ranges: &[PointRange], now: Timestamp) -> Self {
+        self.changed(ranges, |status| if status.is_due(now) { status.ended(RangeState::Purging) } else { status })
     }
 
     /// Ends the purge of `emptied`, if it is still the same purge.
     pub fn purged(&self, emptied: Interval) -> Self {
-        let is_done = |interval: &Interval| *interval == emptied && interval.status.state == RangeState::Purging;
-        Self::joined(
-            self.0.iter().map(|interval| if is_done(interval) { interval.with(RangeState::Absent) } else { *interval }),
-        )
+        let is_same = emptied.status.state == RangeState::Purging && self.0.contains(&emptied);
+        self.changed(&[emptied.range], |status| if is_same { status.ended(RangeState::Absent) } else { status })
     }
 
     fn joined(intervals: impl IntoIterator<Item = Interval>) -> Self {

@@ -6,6 +6,7 @@ pub(crate) mod cluster;
 pub(crate) mod error;
 pub(crate) mod fence;
 pub(crate) mod finding;
+pub(crate) mod handoff;
 pub(crate) mod line;
 pub(crate) mod listing;
 pub(crate) mod object;

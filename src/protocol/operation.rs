@@ -119,7 +119,7 @@ pub(crate) struct Progress {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Tuning {
-    /// For the whole operation. 0 is no limit.
+    /// For the whole operation. 0 is no limit. With none, the rate follows the shards' load.
     pub max_rows_per_second: Option<u32>,
     pub max_parallel_moves: Option<u32>,
     pub pause_at: Option<Phase>,

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use super::{
     batch::Addressee,
     fence::{Fence, RangeCommand, RangeState},
+    handoff::Arm,
     object::Row,
     pulse::{ExpectedPulse, Pulse, ShownPulse},
     wire::wire_struct,
@@ -125,6 +126,9 @@ pub(crate) enum Change {
     Leave,
     /// Starts the purge of the kept rows in these ranges whose time has come.
     Expire(Vec<PointRange>),
+    Arm(Arm),
+    /// Recovery: ends every handoff of an earlier version, wherever it stands.
+    Disarm,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -141,7 +145,18 @@ pub(crate) struct Step {
     pub range: PointRange,
     pub copy: RingVersion,
     pub max_rows: u32,
+    #[serde(default = "max_chunk_bytes")]
+    pub max_bytes: u32,
+    /// Where a catch-up goes on in the log. `None` from a control of protocol 1.
+    pub from: Option<Point>,
     pub goal: Goal,
+}
+
+/// A chunk ends once its documents pass this, though it always has one point.
+pub(crate) const MAX_CHUNK_BYTES: u32 = 4 << 20;
+
+fn max_chunk_bytes() -> u32 {
+    MAX_CHUNK_BYTES
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -151,7 +166,7 @@ pub(crate) enum Goal {
     Advance,
     /// Compare again from this point, writing nothing.
     Recompare(Point),
-    /// Check that both sides are still, and that every change was taken and compared.
+    /// For a control of protocol 1: check that both sides are still, and that every change was taken.
     Confirm,
 }
 
@@ -171,7 +186,7 @@ pub(crate) struct Stepped {
     pub stage: Stage,
     /// Rows handled, or in a catch-up, changes.
     pub rows: u32,
-    /// In a catch-up, how many changes were waiting, these included.
+    /// In a catch-up, as in `Changes`.
     pub backlog: u32,
     /// Where the stage goes on. `None` once it has covered the range.
     pub next: Option<Point>,
@@ -188,6 +203,10 @@ pub(crate) struct Pull {
     pub to: Addressee,
     pub range: PointRange,
     pub max_rows: u32,
+    #[serde(default = "max_chunk_bytes")]
+    pub max_bytes: u32,
+    /// As in a `Step`.
+    pub from: Option<Point>,
     /// The copy that this serves. Without one the range must be readable.
     pub copy: Option<RingVersion>,
     /// The source must be refusing writes.
@@ -218,10 +237,16 @@ pub(crate) struct Changes {
     pub ids: Vec<i64>,
     pub points: Vec<Point>,
     pub rows: Vec<Row>,
-    /// How many changes there are in all, these included.
+    /// More than there are ids, if the log goes on. For a control of protocol 1, the length of the log.
     pub backlog: u32,
 }
 wire_struct!(Changes { ids, points, rows, backlog });
+
+impl Changes {
+    pub fn goes_on(&self) -> bool {
+        self.backlog as usize > self.ids.len()
+    }
+}
 
 /// Names the last round of a copy whose changes the source has dropped from its log. A target that
 /// lacks the source's token has lost that round, and nothing would bring its changes again.
@@ -283,8 +308,23 @@ pub(crate) struct Sample {
     pub weight: f64,
     /// Point and bytes.
     pub rows: Vec<(u64, u32)>,
+    /// What each of those takes on disk, with its index entries. A shard of protocol 1 gives none.
+    #[serde(default)]
+    pub stored: Vec<u32>,
     /// `None` from a shard of protocol 1.
     pub disk: Option<super::ring::DiskUse>,
+}
+
+/// How a shard's clients and standbys are faring.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Load {
+    /// The process that counted. Figures of two processes cannot be subtracted.
+    pub process: String,
+    /// Clients' batches and listings since it started, and the time that they took.
+    pub requests: u64,
+    pub micros: u64,
+    /// How much WAL its slowest standby lacks.
+    pub standby_lag_bytes: u64,
 }
 
 /// A document that was overwritten or deleted.

@@ -75,7 +75,7 @@ pub(crate) struct ProxyStatus {
     /// 0 until it has a ring.
     pub ring_version: RingVersion,
     pub ring_updated_at: Option<Timestamp>,
-    /// No request routed under an older version is still out.
+    /// No request is still out that was routed under an older version, and that the ring would now route otherwise.
     pub drained_version: RingVersion,
     pub ring_source: Option<RingSource>,
     pub last_poll_at: Option<Timestamp>,

@@ -5,7 +5,7 @@ use bytes::{Buf, BufMut, Bytes};
 use jiff::Timestamp;
 
 use super::{ApiError, Code};
-use crate::placement::{Key, Point, RingVersion};
+use crate::placement::{Key, Point, PointRange, RingVersion};
 
 const FORMAT: u8 = 1;
 
@@ -176,6 +176,17 @@ impl Wire for Point {
 
     fn get(input: &mut Bytes) -> Result<Self, Malformed> {
         u64::get(input).map(Self)
+    }
+}
+
+impl Wire for PointRange {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.start.put(out);
+        self.end.put(out);
+    }
+
+    fn get(input: &mut Bytes) -> Result<Self, Malformed> {
+        Self::new(Point::get(input)?, Point::get(input)?).ok_or(Malformed)
     }
 }
 

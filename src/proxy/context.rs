@@ -2,12 +2,20 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, atomic::AtomicU64},
-    time::Duration,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
-use super::{failures::Failures, limits::Quota, traffic::Recent};
-use crate::{client::feed::Feed, transport::server::Server};
+use super::{failures::Failures, in_flight::InFlight, limits::Quota, traffic::Recent};
+use crate::{
+    client::feed::Feed,
+    placement::Ring,
+    protocol::status::{ProxyStatus, StatusWait},
+    transport::server::Server,
+};
 
 pub(crate) struct Settings {
     pub controls: Vec<String>,
@@ -32,4 +40,17 @@ pub struct Proxy {
     pub bodies: Quota,
     /// One for each thread.
     pub traffic: Vec<Recent>,
+    pub in_flight: Vec<Arc<InFlight>>,
+}
+
+impl Proxy {
+    pub async fn status(&self, wait: StatusWait) -> ProxyStatus {
+        let outdated = |ring: &Ring| self.in_flight.iter().filter_map(|thread| thread.oldest_outdated(ring)).min();
+        let status = self.feed.status(wait, outdated).await;
+        ProxyStatus {
+            held_writes: self.held_writes.load(Relaxed),
+            failures: self.failures.report(Instant::now()),
+            ..status
+        }
+    }
 }

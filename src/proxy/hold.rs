@@ -20,6 +20,8 @@ const MIN_QUEUE_TIME: Duration = Duration::from_secs(2);
 /// The last attempt comes as the time runs out, and must still learn the real cause.
 const LAST_ATTEMPT: Duration = Duration::from_millis(250);
 
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
 struct Counted<'a>(&'a AtomicU64);
 
 impl Drop for Counted<'_> {
@@ -62,7 +64,7 @@ impl<'a> HeldRequest<'a> {
         }
         let give_up = |refusal: &Refusal| {
             // Control knows of the other refusals, since they come from a ring or a fence.
-            if matches!(refusal, Refusal::Unavailable(_) | Refusal::Overloaded | Refusal::NotOwner | Refusal::Moving) {
+            if !matches!(refusal, Refusal::ReadOnly(_) | Refusal::Disabled(_) | Refusal::Quarantined) {
                 failures.request_failed(pnode, &refusal.to_string());
             }
             retry::give_up(refusal, routed, pnode)
@@ -75,9 +77,15 @@ impl<'a> HeldRequest<'a> {
         let held = if self.writes { &self.proxy.held_writes } else { &self.proxy.held_reads };
         let waiting = self.waiting.get_or_insert_with(|| {
             held.fetch_add(1, Relaxed);
-            Box::new((Backoff::new(Duration::from_millis(1), Duration::from_millis(100)), Counted(held)))
+            Box::new((Backoff::new(Duration::from_millis(1), LONGEST_PAUSE), Counted(held)))
         });
-        let pause = if by_ring { left } else { waiting.0.pause().min(left) };
+        let pause = match refusal {
+            _ if by_ring => left,
+            // A handoff ends in milliseconds, and no new version says when.
+            Refusal::Moving | Refusal::NotOwner | Refusal::Moved(_) => (self.since.elapsed() / 16).min(LONGEST_PAUSE),
+            _ => waiting.0.pause(),
+        };
+        let pause = pause.max(Duration::from_micros(100)).min(left);
         _ = Box::pin(tokio::time::timeout(pause, self.proxy.feed.reach(routed.next()))).await;
         Ok(())
     }

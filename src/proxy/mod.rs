@@ -4,6 +4,7 @@
 mod context;
 mod failures;
 mod hold;
+mod in_flight;
 mod limits;
 mod metrics;
 mod probe;
@@ -63,6 +64,7 @@ pub(crate) async fn run(
         held_writes: AtomicU64::default(),
         bodies: Quota::new(usize::MAX, MAX_BODIES_BYTES),
         traffic: (0..settings.threads).map(|_| Recent::default()).collect(),
+        in_flight: (0..settings.threads).map(|_| Arc::default()).collect(),
         settings,
     });
     let following = tokio::spawn(Arc::clone(&proxy.feed).follow());

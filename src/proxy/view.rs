@@ -1,15 +1,20 @@
 //! One version of the ring, with a thread's connections to each of its pnodes.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, HashMap},
     sync::{Arc, OnceLock},
 };
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use parking_lot::RwLock;
+
 use super::upstream::pnode::Upstream;
 use crate::{
+    client::detours::Detours,
     placement::{Location, Pnode, PointRange, Ring, Slot, VnodeId},
+    protocol::batch::Refusal,
     transport::endpoints::Clients,
 };
 
@@ -19,6 +24,7 @@ pub struct View {
     pub upstreams: Arc<[Arc<Upstream>]>,
     version: HeaderValue,
     holdings: OnceLock<BTreeMap<Slot, Vec<PointRange>>>,
+    detours: RwLock<Detours>,
 }
 
 /// Where a request was last sent.
@@ -46,19 +52,29 @@ impl View {
                 ring.pnodes().iter().map(upstream).collect()
             }
         };
-        Self { version: ring.version().0.into(), ring, upstreams, holdings: OnceLock::new() }
+        Self {
+            version: ring.version().0.into(),
+            ring,
+            upstreams,
+            holdings: OnceLock::new(),
+            detours: RwLock::default(),
+        }
     }
 
-    pub fn holdings(&self) -> &BTreeMap<Slot, Vec<PointRange>> {
-        self.holdings.get_or_init(|| self.ring.holdings())
+    pub fn holdings(&self) -> Cow<'_, BTreeMap<Slot, Vec<PointRange>>> {
+        let by_ring = self.holdings.get_or_init(|| self.ring.holdings());
+        let detours = self.detours.read();
+        if detours.is_empty() { Cow::Borrowed(by_ring) } else { Cow::Owned(detours.applied_to(by_ring)) }
+    }
+
+    /// Takes in where a refusal says that ranges have gone. Says whether it is worth asking again at once.
+    pub fn follow(&self, refusal: &Refusal) -> bool {
+        matches!(refusal, Refusal::Moved(successors) if self.detours.write().learn(&self.ring, successors))
     }
 
     pub fn place(&self, found: &Location<'_>) -> Placed {
-        Placed {
-            upstream: Arc::clone(&self.upstreams[found.index]),
-            version: self.version.clone(),
-            vnode: found.vnode(),
-        }
+        let index = self.detours.read().at(found.point).map_or(found.index, |slot| self.ring.index_of(slot));
+        Placed { upstream: Arc::clone(&self.upstreams[index]), version: self.version.clone(), vnode: found.vnode() }
     }
 }
 

@@ -11,7 +11,7 @@ use axum::{
     response::IntoResponse,
     routing::{get, post},
 };
-use http::Method;
+use http::{HeaderMap, Method};
 
 use serde::Serialize;
 
@@ -19,10 +19,11 @@ use super::{
     batch::Addressed,
     context::Shard,
     directive::apply_directive,
+    handoff,
     inspect::{inspect, quarantine_if_behind},
     metrics::{REPLACED, REPLACED_AGE},
     source,
-    store::{pulse, replaced, rows},
+    store::{arrivals, pulse, replaced, rows},
     transfer,
 };
 use crate::{
@@ -30,7 +31,7 @@ use crate::{
     placement::Key,
     protocol::{
         ApiError, Code,
-        batch::{Batch, Outcome, Read, Write},
+        batch::{Batch, Outcome, Read, Refusal, SUCCESSORS, Write},
         listing::{Answer, Ask, Query},
         pulse::Probe,
         shard::*,
@@ -89,6 +90,15 @@ pub fn router(shard: Arc<Shard>) -> Router {
             "/v1/taken",
             post(async |shard: Shared, Json(taken)| source::forget(&shard.store, &taken).await.map(Json)),
         )
+        .route(
+            "/v1/tail",
+            post(async |shard: Shared, Json(pull)| handoff::source::tail(&shard.store, &pull).await.map(Binary)),
+        )
+        .route(
+            "/v1/handoff",
+            post(async |shard: Shared, Json(query)| shard.arrivals.status(&shard.store, &query).await.map(Json)),
+        )
+        .route("/v1/load", post(load))
         .route("/v1/audit", post(async |shard: Shared, Json(pull)| source::audit(&shard.store, &pull).await.map(Json)))
         .route("/v1/sample", post(sample))
         .route("/v1/replaced", post(replaced_page))
@@ -137,9 +147,22 @@ fn log_access(kind: &str, [account, bucket, name]: [&str; 3], trace: &str) {
     tracing::info!(target: "access", kind, account, bucket, name, request_id, traceparent);
 }
 
+fn readable_by(caller: &HeaderMap, refusal: Refusal) -> Refusal {
+    match refusal {
+        Refusal::Moved(_) if !caller.contains_key(SUCCESSORS) => Refusal::NotOwner,
+        other => other,
+    }
+}
+
+fn note_served(shard: &Shard, since: Instant) {
+    let (requests, micros) = &mut *shard.served.lock();
+    (*requests, *micros) = (*requests + 1, *micros + since.elapsed().as_micros() as u64);
+}
+
 async fn run_batch<T, R>(
     shard: &Shard,
     batcher: &Arc<Batcher<R>>,
+    caller: HeaderMap,
     batch: Batch<T>,
     describe: fn(&T) -> (&'static str, &Key, &str),
 ) -> Binary<Vec<Outcome>>
@@ -151,33 +174,53 @@ where
             log_access(kind, [key.account(), key.bucket(), key.name()], trace);
         }
     }
+    let since = Instant::now();
     let to = Arc::new(batch.to);
     let under = batch.under;
     let tickets = batcher.submit_all(
         batch.items.into_iter().map(|item| Addressed { to: Arc::clone(&to), under, item }),
-        Instant::now() + QUEUE_TIME,
+        since + QUEUE_TIME,
     );
     let mut outcomes = Vec::with_capacity(tickets.len());
     for ticket in tickets {
-        outcomes.push(ticket.outcome().await);
+        outcomes.push(match ticket.outcome().await {
+            Outcome::Refused(refusal) => Outcome::Refused(readable_by(&caller, refusal)),
+            outcome => outcome,
+        });
+    }
+    // An operation's own writes are not a client's.
+    if under.is_none() {
+        note_served(shard, since);
     }
     Binary(outcomes)
 }
 
-async fn read(shard: Shared, Binary(batch): Binary<Batch<Read>>) -> Binary<Vec<Outcome>> {
-    run_batch(&shard, &shard.reads, batch, |read| ("read", &read.key, &read.trace)).await
+async fn read(shard: Shared, caller: HeaderMap, Binary(batch): Binary<Batch<Read>>) -> Binary<Vec<Outcome>> {
+    run_batch(&shard, &shard.reads, caller, batch, |read| ("read", &read.key, &read.trace)).await
 }
 
-async fn write(shard: Shared, Binary(batch): Binary<Batch<Write>>) -> Binary<Vec<Outcome>> {
-    run_batch(&shard, &shard.writes, batch, |write| ("write", &write.key, &write.trace)).await
+async fn write(shard: Shared, caller: HeaderMap, Binary(batch): Binary<Batch<Write>>) -> Binary<Vec<Outcome>> {
+    run_batch(&shard, &shard.writes, caller, batch, |write| ("write", &write.key, &write.trace)).await
 }
 
-async fn list(shard: Shared, Json(ask): Json<Ask>) -> Result<Binary<Answer>, ApiError> {
+async fn list(shard: Shared, caller: HeaderMap, Json(ask): Json<Ask>) -> Result<Binary<Answer>, ApiError> {
     if shard.access_log {
         let Query { account, bucket, prefix, .. } = &ask.query;
         log_access("list", [account, bucket.as_deref().unwrap_or_default(), prefix], &ask.trace);
     }
-    shard.store.list(&ask).await.map(Binary)
+    let since = Instant::now();
+    let answer = shard.store.list(&ask).await?;
+    note_served(&shard, since);
+    Ok(Binary(match answer {
+        Answer::Refused(refusal) => Answer::Refused(readable_by(&caller, refusal)),
+        listed => listed,
+    }))
+}
+
+async fn load(shard: Shared) -> Reply<Load> {
+    let (requests, micros) = *shard.served.lock();
+    let standby_lag_bytes = arrivals::standby_lag(&shard.store.database.connect().await?).await?;
+    Ok(Json(Load { process: shard.id.clone(), requests, micros, standby_lag_bytes }))
 }
 
 async fn direct(shard: Shared, Json(directive): Json<Directive>) -> Reply<Confirmed> {
@@ -193,6 +236,7 @@ async fn direct(shard: Shared, Json(directive): Json<Directive>) -> Reply<Confir
         _ => {}
     }
     shard.wake_purge.notify_one();
+    shard.arrivals.wake.notify_one();
     Ok(Json(Confirmed { serial: changed?.identity.serial }))
 }
 

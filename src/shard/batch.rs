@@ -54,7 +54,7 @@ impl Reader {
                 let admit = |(read, found): (&Addressed<Read>, _)| {
                     let verdict = shard_state
                         .admit(&read.to)
-                        .and_then(|_| shard_state.fence.at(read.item.key.point()).admit_read());
+                        .and_then(|_| shard_state.admit_read(&[read.item.key.point().into()]));
                     verdict.map_or_else(|refusal| Some(Outcome::Refused(refusal)), |()| found)
                 };
                 return Ok(reads.iter().zip(found).map(admit).collect());
@@ -105,9 +105,7 @@ impl Writer {
         let mut shard_state = self.0.last_seen();
         for _ in 0..STALE_ATTEMPTS {
             let admit = |write: &&Addressed<Write>| {
-                shard_state
-                    .admit(&write.to)
-                    .and_then(|_| shard_state.fence.at(write.item.key.point()).admit_write(write.under))
+                shard_state.admit(&write.to).and_then(|_| shard_state.admit_write(write.item.key.point(), write.under))
             };
             let verdicts = writes.iter().map(admit).collect_vec();
             let admitted = writes

@@ -7,6 +7,7 @@ use tokio::sync::Notify;
 
 use super::{
     batch::{Reader, Writer},
+    handoff::target::Arrivals,
     store::Store,
 };
 use crate::{
@@ -24,5 +25,8 @@ pub struct Shard {
     pub health: Mutex<Result<(), ApiError>>,
     /// A change of fence wakes the purge, so that it need not wait for its next poll.
     pub wake_purge: Notify,
+    pub arrivals: Arrivals,
+    /// Clients' batches and listings, and the microseconds that they took. A copy's pace follows these.
+    pub served: Mutex<(u64, u64)>,
     pub tasks: Tasks,
 }

@@ -1,5 +1,7 @@
 //! What a directive from control makes of a database's identity and fence. This is pure.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 
 use super::state::{Contents, ShardState};
@@ -8,6 +10,7 @@ use crate::{
     protocol::{
         ApiError, Code,
         fence::{Command, Fence, RangeCommand, RangeState},
+        handoff::Arm,
         pulse::Pulse,
         shard::{Change, Directive, Expected, Identity, Membership},
     },
@@ -33,8 +36,8 @@ fn must_last(directive: &Directive, old: &ShardState) -> bool {
             old.fence.intervals().iter().any(|interval| interval.status.state.serves())
                 || old.identity.current().is_some_and(|member| member.keep_replaced != *keep_replaced)
         }
-        Change::Expire(_) => false,
-        Change::Accept { .. } | Change::Resume | Change::Leave => true,
+        Change::Expire(_) | Change::Arm(_) => false,
+        Change::Accept { .. } | Change::Disarm | Change::Resume | Change::Leave => true,
     }
 }
 
@@ -64,6 +67,24 @@ fn check_confirmed(
         .flat_map(|interval| without(interval.range, &confirmed));
     unconfirmed.next().map_or(Ok(()), |range| {
         Err(Code::FenceMismatch.because(format!("its database has lost the confirmation of its copy of {range}")))
+    })
+}
+
+fn check_caught_up(contents: &Contents, arm: &Arm) -> Result<(), ApiError> {
+    let caught_up: BTreeSet<_> = contents.confirmed.iter().map(|(copy, range)| (*copy, range.start)).collect();
+    arm.pieces.iter().find(|piece| !caught_up.contains(&(arm.copy, piece.start))).map_or(Ok(()), |range| {
+        Err(Code::FenceMismatch.because(format!("its database has lost part of its copy of {range}")))
+    })
+}
+
+/// A recovery by a control of protocol 1 does not know that a handoff may have opened since it looked.
+fn check_disowning(old: &ShardState, orders: &[RangeCommand], version: RingVersion) -> Result<(), ApiError> {
+    let disowned = orders.iter().filter(|order| matches!(order.command, Command::Disown { .. }));
+    let opened = disowned.flat_map(|order| old.fence.within(order.range)).find(|it| it.status.is_newly_opened());
+    let is_unaware = old.arms.disarmed_at < version && !sabotage::removed(Safeguard::DisarmToRecover);
+    opened.filter(|_| is_unaware).map_or(Ok(()), |interval| {
+        let message = format!("it has just been handed {}; upgrade every control, and recover again", interval.range);
+        Err(Code::FenceMismatch.because(message))
     })
 }
 
@@ -121,7 +142,7 @@ pub fn apply_directive(
                 if old.fence.intervals().iter().any(|interval| interval.status.state != RangeState::Absent) {
                     return Err(Code::ForeignIdentity.because("its database still holds rows of another ring"));
                 }
-                new.fence = Fence::default();
+                (new.fence, new.arms) = Default::default();
             }
             new.identity.member = member(ring, *keep_replaced, false).map(|member| Membership { recovering, ..member });
             new.identity.quarantined |= matches!(change, Change::Accept { .. }) && is_behind;
@@ -129,12 +150,21 @@ pub fn apply_directive(
         Change::Leave if own.is_none() && same_ring.is_some() => {}
         _ if own.is_none() => return Err(Code::ForeignIdentity.because("its database has not joined the ring")),
         Change::Fence(orders) => {
-            if let Some(copy) = copy.filter(|_| !sabotage::removed(Safeguard::CopyNamed)) {
+            check_disowning(old, orders, *version)?;
+            if let Some(copy) = *copy {
                 check_copy(&old.fence, orders, copy)?;
                 check_confirmed(&old.fence, contents, orders, copy)?;
             }
             new.fence = old.fence.apply(*version, orders, now)?;
         }
+        Change::Arm(arm) => {
+            let is_source = arm.id.source == to.pnode;
+            new.fence = new.arms.arm(&old.fence, arm, is_source)?;
+            if !is_source && new.fence != old.fence {
+                check_caught_up(contents, arm)?;
+            }
+        }
+        Change::Disarm => new.arms.disarm(*version),
         Change::Expire(ranges) => new.fence = old.fence.expired(ranges, now),
         Change::Resume => {
             new.identity.member.iter_mut().for_each(|member| member.recovering = false);
@@ -157,8 +187,53 @@ pub fn apply_directive(
             new.identity.member = member(own.map_or("", |member| &member.ring), false, true);
         }
     }
+    new.arms.forget_what_ended(&new.fence);
     if new != *old && must_last(directive, old) {
         new.identity.serial = old.identity.serial.max(expected.serial) + 1;
     }
     Ok(new)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{placement::PointRange, protocol::batch::Addressee};
+
+    fn after(
+        state: &ShardState,
+        contents: &Contents,
+        version: u64,
+        copy: Option<u64>,
+        change: Change,
+    ) -> Result<ShardState, Code> {
+        let directive = Directive {
+            to: Addressee::default(),
+            expected: Expected::default(),
+            version: RingVersion(version),
+            change,
+            copy: copy.map(RingVersion),
+        };
+        apply_directive(state, contents, &directive, Timestamp::UNIX_EPOCH).map_err(|error| error.code)
+    }
+
+    fn order(command: Command) -> Change {
+        Change::Fence(vec![RangeCommand { range: PointRange::ALL, command }])
+    }
+
+    #[test]
+    fn a_sealed_copy_is_adopted_only_if_it_is_the_one_named_and_was_confirmed() {
+        let join = Change::Join { ring: "r".into(), keep_replaced: false };
+        let changes = [join, order(Command::Receive(crate::placement::Mode::Writable)), order(Command::Seal)];
+        let none = Contents::default();
+        let sealed = changes.into_iter().zip(1..).fold(ShardState::default(), |state, (change, version)| {
+            after(&state, &none, version, None, change).unwrap()
+        });
+        let confirmed =
+            |copy| Contents { confirmed: vec![(RingVersion(copy), PointRange::ALL)], ..Contents::default() };
+        let adopt =
+            |contents: &Contents, copy| after(&sealed, contents, 9, Some(copy), order(Command::Adopt)).map(drop);
+        assert_eq!(adopt(&confirmed(2), 2), Ok(()));
+        assert_eq!(adopt(&none, 2), Err(Code::FenceMismatch));
+        assert_eq!(adopt(&confirmed(6), 6), Err(Code::FenceMismatch));
+    }
 }

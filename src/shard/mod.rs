@@ -2,9 +2,11 @@
 //! number of these may serve it, and any may be killed.
 
 mod api;
+pub(crate) mod arms;
 pub(crate) mod batch;
 mod context;
 pub(crate) mod directive;
+pub(crate) mod handoff;
 mod inspect;
 mod metrics;
 pub(crate) mod purge;
@@ -25,6 +27,7 @@ use tokio::sync::Notify;
 use self::{
     batch::{Reader, Writer},
     context::Shard,
+    handoff::target::Arrivals,
     store::Store,
 };
 use crate::{
@@ -54,6 +57,8 @@ pub(crate) async fn run(service: Service, database: Database, pool_size: usize) 
         access_log: service.access_log,
         health: Mutex::new(Err(Code::Unavailable.because("waiting for PostgreSQL"))),
         wake_purge: Notify::new(),
+        arrivals: Arrivals::new((pool_size / 3).max(1)),
+        served: Mutex::default(),
         tasks: Tasks::default(),
     });
     let router = service.guard(api::router(Arc::clone(&shard)), api::access);
@@ -62,6 +67,7 @@ pub(crate) async fn run(service: Service, database: Database, pool_size: usize) 
         tokio::select! {
             failed = shard.tasks.supervise("watch_database", |task| watch_database(Arc::clone(&shard), task)) => failed,
             never = shard.tasks.supervise("purge", |task| keep_purging(Arc::clone(&shard), task)) => match never {},
+            never = shard.tasks.supervise("handoff", |task| keep_taking_over(Arc::clone(&shard), task)) => match never {},
             never = shard.tasks.supervise("vacuum", |task| keep_vacuuming(Arc::clone(&shard), task)) => match never {},
         }
     };
@@ -83,12 +89,19 @@ async fn watch_database(shard: Arc<Shard>, task: Task) -> Result<(), String> {
         };
         let health: Result<(), ApiError> = health.await;
         task.report(&health);
+        shard.arrivals.wake.notify_one();
         *shard.health.lock() = health.clone();
         if health.is_err() {
             reserved.migrate_if_wiped().await?;
         }
         tokio::time::sleep(CHECK_EVERY).await;
     }
+}
+
+/// Its failures show in the operation that it serves.
+async fn keep_taking_over(shard: Arc<Shard>, task: Task) -> Infallible {
+    task.report(&Ok::<_, ApiError>(()));
+    shard.arrivals.keep_pulling(&shard.store, &shard.clients).await
 }
 
 async fn keep_purging(shard: Arc<Shard>, task: Task) -> Infallible {

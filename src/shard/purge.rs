@@ -80,7 +80,7 @@ async fn purge<D: Storage>(store: &Store<D>, interval: Interval) -> Result<(), A
         transaction.commit().await?;
         PURGED_ROWS.with_label_values(NO_LABELS).inc_by(count.into());
         // Deleting nothing proves nothing: another process may have been purging the same rows.
-        if next.is_none() && store.database.connect().await?.rows_in(interval.range, 1).await?.rows.is_empty() {
+        if next.is_none() && store.database.connect().await?.rows_in(interval.range, 1, 0).await?.rows.is_empty() {
             return change_fence(store, |old| old.fence.purged(interval)).await;
         }
         left = PointRange { start: next.unwrap_or(interval.range.start), ..left };

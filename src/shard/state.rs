@@ -1,6 +1,8 @@
 //! A database's identity and fence, and the requests that they admit.
 
-use crate::placement::{PointRange, RingVersion};
+use super::arms::Arms;
+use crate::clock;
+use crate::placement::{Point, PointRange, RingVersion};
 use crate::protocol::{
     ApiError, Code,
     batch::{Addressee, Refusal},
@@ -14,6 +16,7 @@ pub struct ShardState {
     pub stamp: i64,
     pub identity: Identity,
     pub fence: Fence,
+    pub arms: Arms,
 }
 
 impl ShardState {
@@ -24,6 +27,19 @@ impl ShardState {
             Some(_) => Err(Refusal::Unavailable("its address leads to another pnode's database".into())),
             None => Err(Refusal::Unavailable("its database has not joined the ring".into())),
         }
+    }
+
+    pub fn admit_read(&self, ranges: &[PointRange]) -> Result<(), Refusal> {
+        let mut intervals = ranges.iter().flat_map(|range| self.fence.within(*range));
+        intervals
+            .try_for_each(|interval| interval.status.admit_read())
+            .map_err(|refusal| self.arms.explain(refusal, ranges))
+    }
+
+    pub fn admit_write(&self, point: Point, under: Option<RingVersion>) -> Result<(), Refusal> {
+        let admitted = self.fence.at(point).admit_write(under);
+        admitted.map_err(|refusal| self.arms.explain(refusal, &[point.into()]))?;
+        if self.arms.parks(point, clock::now) { Err(Refusal::Moving) } else { Ok(()) }
     }
 
     /// A restored database may hold the only copy of something, until an operator says otherwise.
@@ -44,6 +60,6 @@ impl ShardState {
 pub struct Contents {
     pub has_replaced: bool,
     pub pulse: Pulse,
-    /// The ranges of each copy that this database has confirmed against their source.
+    /// For each copy that has caught up, its range as far as it was confirmed against its source.
     pub confirmed: Vec<(RingVersion, PointRange)>,
 }

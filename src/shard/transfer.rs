@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::{
     metrics::COPIED_ROWS,
     source::covered,
@@ -22,7 +24,9 @@ use crate::{
         ApiError, Code,
         fence::RangeState,
         object::Row,
-        shard::{Changes, Chunk, Goal, Pull, Round, Stage, Step, Stepped, Summary, Taken, Token, TokenSwap},
+        shard::{
+            Changes, Chunk, Goal, MAX_CHUNK_BYTES, Pull, Round, Stage, Step, Stepped, Summary, Taken, Token, TokenSwap,
+        },
     },
     sabotage::failpoint,
     transport::{endpoints::Clients, metrics::NO_LABELS},
@@ -43,7 +47,7 @@ pub async fn step<D: Storage>(store: &Store<D>, clients: &Clients, step: &Step) 
         if step.goal == Goal::Confirm { &[RangeState::Sealed] } else { &[RangeState::Receiving, RangeState::Sealed] };
     shard_state.fence.admit_copy(step.range, step.copy, states)?;
 
-    let (stage, left) = transaction.lock_progress(step).await?;
+    let (stage, left) = transaction.lock_progress(step.range, step.copy).await?;
     let transfer = Transfer {
         store,
         step,
@@ -70,12 +74,42 @@ fn stepped(stage: Stage, rows: usize, next: Option<Point>) -> Stepped {
     Stepped { stage, rows: rows as u32, backlog: 0, next, mismatch: None, lost: false }
 }
 
+/// A pass goes on after the last point taken, so that one that is written all the time cannot hold it
+/// there. But a log from protocol 1 has many entries for a point, and there may be more of those.
+fn resume_at(taken: &[Point], range: PointRange) -> Option<Point> {
+    match *taken {
+        [.., earlier, last] if earlier == last => Some(last),
+        [.., last] => range.after(last).map(PointRange::start),
+        [] => None,
+    }
+}
+
+async fn insert(transaction: &impl Session, rows: &[Row]) -> Result<(), ApiError> {
+    transaction.insert_rows(rows).await?;
+    COPIED_ROWS.with_label_values(NO_LABELS).inc_by(rows.len() as u64);
+    Ok(())
+}
+
+/// Writes a round, reads it back, and says whether that is what the source sent.
+pub async fn apply_changes(transaction: &impl Session, changes: &Changes) -> Result<bool, ApiError> {
+    let points = changes.points.iter().copied().dedup().collect_vec();
+    transaction.delete_points(&points).await?;
+    insert(transaction, &changes.rows).await?;
+    let mut theirs = Digest::default();
+    let mut ours = Digest::default();
+    changes.rows.iter().for_each(|row| theirs.add_row(row));
+    transaction.rows_at(&points, MAX_CHUNK_BYTES).await?.rows.iter().for_each(|row| ours.add_stored(row));
+    Ok(ours.sum == theirs.sum)
+}
+
 impl<D: Storage> Transfer<'_, D> {
     fn pull(&self, range: PointRange) -> Pull {
         Pull {
             to: self.step.source.clone(),
             range,
             max_rows: self.step.max_rows,
+            max_bytes: self.step.max_bytes,
+            from: self.step.from,
             copy: Some(self.step.copy),
             frozen: self.step.goal == Goal::Confirm,
         }
@@ -97,14 +131,16 @@ impl<D: Storage> Transfer<'_, D> {
             }
             round => round?,
         };
-        let known = self.transaction.target_tokens(self.copy_id()).await?;
-        Ok(token.is_among(&known).then_some((changes, Some(token))))
+        let known = self.transaction.target_tokens(&[self.copy_id()]).await?;
+        Ok(token.is_among(&known[0]).then_some((changes, Some(token))))
     }
 
     /// Notes the source's token before the first row, so that a failover of the source shows too.
     async fn begin_copy(self) -> Result<Stepped, ApiError> {
         let whole = self.step.range;
-        let Some((_, token)) = self.pull_round(&Pull { max_rows: 1, ..self.pull(whole) }).await? else {
+        let Some((_, token)) =
+            self.pull_round(&Pull { max_rows: 1, from: Some(whole.end), ..self.pull(whole) }).await?
+        else {
             return Ok(self.lost());
         };
         if let Some(token) = token {
@@ -131,15 +167,9 @@ impl<D: Storage> Transfer<'_, D> {
         }
     }
 
-    async fn insert(&self, rows: &[Row]) -> Result<(), ApiError> {
-        self.transaction.insert_rows(rows).await?;
-        COPIED_ROWS.with_label_values(NO_LABELS).inc_by(rows.len() as u64);
-        Ok(())
-    }
-
     async fn copy(self, left: PointRange) -> Result<Stepped, ApiError> {
         let Chunk { rows, next } = self.source.pull("/v1/rows", &self.pull(left)).await?;
-        self.insert(&rows).await?;
+        insert(&self.transaction, &rows).await?;
         self.commit(if next.is_some() { Stage::Copy } else { Stage::Compare }, next).await?;
         Ok(stepped(Stage::Copy, rows.len(), next))
     }
@@ -147,7 +177,7 @@ impl<D: Storage> Transfer<'_, D> {
     /// Points with changes still to be taken are left out. `catch_up` compares those as it takes them.
     async fn compare(&self, left: PointRange) -> Result<Stepped, ApiError> {
         let pull = self.pull(left);
-        let own_first = self.transaction.rows_in(left, self.step.max_rows);
+        let own_first = self.transaction.rows_in(left, self.step.max_rows, self.step.max_bytes);
         let (theirs, mut found): (Summary, _) = tokio::try_join!(self.source.pull("/v1/summary", &pull), own_first)?;
         let range = covered(left, theirs.next);
         let mut ours = Digest::default();
@@ -158,7 +188,7 @@ impl<D: Storage> Transfer<'_, D> {
                 .filter(|row| range.contains(row.point) && theirs.pending.binary_search(&row.point).is_err());
             settled.for_each(|row| ours.add_stored(row));
             let Some(rest) = found.cut_after.and_then(|last| range.after(last)) else { break };
-            found = self.transaction.rows_in(rest, CHUNK_ROWS as u32).await?;
+            found = self.transaction.rows_in(rest, CHUNK_ROWS as u32, MAX_CHUNK_BYTES).await?;
         }
         Ok(Stepped {
             mismatch: (ours.sum != theirs.digest).then_some(range),
@@ -177,33 +207,23 @@ impl<D: Storage> Transfer<'_, D> {
 
     async fn catch_up(self) -> Result<Stepped, ApiError> {
         let pull = self.pull(self.step.range);
-        let Some((Changes { ids, points, rows, backlog }, token)) = self.pull_round(&pull).await? else {
-            return Ok(self.lost());
-        };
-        let done = Stepped {
-            backlog,
-            ..stepped(Stage::CatchUp, ids.len(), (backlog as usize > ids.len()).then_some(pull.range.start))
-        };
-        if ids.is_empty() {
+        let Some((changes, token)) = self.pull_round(&pull).await? else { return Ok(self.lost()) };
+        let next = resume_at(&changes.points, pull.range).filter(|_| changes.goes_on());
+        let done = Stepped { backlog: changes.backlog, ..stepped(Stage::CatchUp, changes.ids.len(), next) };
+        if changes.ids.is_empty() {
             return Ok(done);
         }
         failpoint("catch_up").await;
-        self.transaction.delete_points(&points).await?;
-        self.insert(&rows).await?;
-
-        let mut theirs = Digest::default();
-        let mut ours = Digest::default();
-        rows.iter().for_each(|row| theirs.add_row(row));
-        self.transaction.rows_at(&points).await?.rows.iter().for_each(|row| ours.add_stored(row));
-        if ours.sum != theirs.sum {
+        if !apply_changes(&self.transaction, &changes).await? {
             return Ok(Stepped { mismatch: Some(pull.range), ..done });
         }
+        let Changes { ids, points, .. } = changes;
         let swap = token.map(|shown| TokenSwap { shown, next_round: fastrand::i64(1..) });
         if let Some(swap) = swap {
             self.transaction.remember_token(self.copy_id(), swap.shown, Some(swap.next_round)).await?;
         }
         let source = self.source.clone();
-        let start = pull.range.start;
+        let start = pull.from.unwrap_or(pull.range.start);
         self.commit(Stage::CatchUp, None).await?;
         let forgotten: Option<bool> =
             source.ask("/v1/taken", &Taken { pull, points, ids, swap }, Duration::from_secs(10)).await?;
@@ -218,5 +238,16 @@ impl<D: Storage> Transfer<'_, D> {
             self.transaction.commit().await?;
         }
         Ok(Stepped { mismatch, ..stepped(Stage::CatchUp, 0, None) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pass_over_the_log_leaves_a_busy_point_behind() {
+        let resumed = |taken: &[u64]| resume_at(&taken.iter().copied().map(Point).collect_vec(), PointRange::ALL);
+        assert_eq!([resumed(&[7]), resumed(&[7, 7]), resumed(&[u64::MAX])], [Some(Point(8)), Some(Point(7)), None]);
     }
 }

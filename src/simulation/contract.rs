@@ -30,8 +30,8 @@ use crate::{
         batch::{Addressee, Outcome, Read, Refusal, Write},
         fence::{Command, Fence, RangeCommand},
         object::{Object, Row},
-        operation::{OperationId, OperationState, Phase, Progress, Tuning},
-        shard::{Change, Directive, Expected, Goal, Stage, Step, TokenSwap},
+        operation::{OperationId, OperationState, Progress, Tuning},
+        shard::{Change, Directive, Expected, Goal, MAX_CHUNK_BYTES, Stage, Step, TokenSwap},
         topology::Topology,
     },
     shard::{
@@ -129,29 +129,42 @@ async fn exercise<D: Storage>(database: &D, range: PointRange, copy: RingVersion
         range,
         copy,
         max_rows: 3,
+        max_bytes: MAX_CHUNK_BYTES,
+        from: None,
         goal: Goal::Advance,
     };
     let id = CopyId::new(range, copy);
     let before = database.snapshot().await?;
-    say!(before.count_changes(range).await?, before.changed_points(range).await?, before.rows_in(range, 3).await?);
+    say!(
+        before.count_changes(range).await?,
+        before.changed_points(range).await?,
+        before.rows_in(range, 3, MAX_CHUNK_BYTES).await?
+    );
 
     let db = database.begin().await?;
-    say!(db.lock_progress(&step).await?, db.try_lock_purge().await?, database.begin().await?.try_lock_purge().await?);
+    say!(
+        db.lock_progress(range, copy).await?,
+        db.try_lock_purge().await?,
+        database.begin().await?.try_lock_purge().await?
+    );
     db.save_progress(&step, [Stage::Copy, Stage::CatchUp][round as usize % 2], Point(range.start.0 + round)).await?;
-    let (points, ids): (Vec<_>, Vec<_>) = db.first_changes(range, 2).await?.into_iter().unzip();
+    let (points, ids): (Vec<_>, Vec<_>) = db.first_changes(&[range], 2).await?.into_iter().unzip();
     db.remove_changes(&points, &ids).await?;
-    say!(db.rows_at(&points).await?, db.delete_some(range, 1).await?);
+    say!(db.rows_at(&points, MAX_CHUNK_BYTES).await?, db.delete_some(range, 1).await?);
     let key = Key::new("a", "copied", &round.to_string()).unwrap();
     db.insert_rows(&[Row { key: key.clone(), object: object(round) }]).await?;
     db.delete_points(&points).await?;
-    say!(db.rows_at(&[key.point()]).await?, database.connect().await?.rows_at(&[key.point()]).await?);
+    say!(
+        db.rows_at(&[key.point()], MAX_CHUNK_BYTES).await?,
+        database.connect().await?.rows_at(&[key.point()], MAX_CHUNK_BYTES).await?
+    );
 
-    let shown = db.source_token(id).await?;
+    let shown = db.source_tokens(&[id]).await?[0];
     let next_round = round as i64 + 1;
     db.remember_token(id, shown, Some(next_round)).await?;
     let offered = if round.is_multiple_of(5) { crate::protocol::shard::Token { round: -1, ..shown } } else { shown };
     say!(shown.round, db.swap_token(id, TokenSwap { shown: offered, next_round }).await?);
-    say!(db.target_tokens(id).await?.iter().map(|token| token.round).sorted().collect_vec());
+    say!(db.target_tokens(&[id]).await?[0].iter().map(|token| token.round).sorted().collect_vec());
     db.share_fence().await?;
     if round.is_multiple_of(4) {
         drop(db)
@@ -159,7 +172,7 @@ async fn exercise<D: Storage>(database: &D, range: PointRange, copy: RingVersion
         db.commit().await?
     }
 
-    say!(before.rows_at(&[key.point()]).await?);
+    say!(before.rows_at(&[key.point()], MAX_CHUNK_BYTES).await?);
     drop(before);
     // This waits until a transaction that was dropped has let go.
     let confirmed = database.begin().await?.lock_fence().await?.confirmed;
@@ -168,7 +181,7 @@ async fn exercise<D: Storage>(database: &D, range: PointRange, copy: RingVersion
     if round.is_multiple_of(3) {
         after.sweep().await?;
     }
-    say!(after.rows_in(PointRange::ALL, 1000).await?, after.changed_points(PointRange::ALL).await?);
+    say!(after.rows_in(PointRange::ALL, 1000, MAX_CHUNK_BYTES).await?, after.changed_points(PointRange::ALL).await?);
     Ok(said)
 }
 
@@ -255,7 +268,7 @@ async fn keep_books(ledger: &dyn Ledger, ring: &Ring) -> DbResult<Vec<String>> {
             .map(|vnode| Move { vnode, to: now.pnodes()[0].slot })
             .collect_vec();
         say!(transaction.plan_moves(first, &now, &moves).await?);
-        transaction.set_phase(first, &[VnodeId(0)], Phase::Done).await?;
+        transaction.record_wave(first, &[VnodeId(0)]).await?;
         say!(transaction.save_checkpoint(&record, &checkpoint, &Progress::default(), "saved").await?);
         let edit = reshape::split(&now, &[Point(row.next_vnode.0.into())], row.next_vnode);
         say!(

@@ -150,8 +150,8 @@ impl MemoryDatabase {
         let point = key.point();
         let status = *server.tables.state.fence.at(point);
         let old = server.tables.rows.get(&point).map(|row| row.object.clone());
-        let Some(object) = write else { return status.admit_read().map(|()| old) };
-        status.admit_write(None)?;
+        let Some(object) = write else { return server.tables.state.admit_read(&[point.into()]).map(|()| old) };
+        server.tables.state.admit_write(point, None)?;
         if server.locks.get(&Lock::Fence).is_some_and(|lock| lock.try_read().is_err()) {
             return Err(Refusal::Unavailable("the fence is being changed".into()));
         }
@@ -159,7 +159,10 @@ impl MemoryDatabase {
         server.lagging.clear();
         let id = server.last_change;
         let tables = Arc::make_mut(&mut server.tables);
-        tables.changes.extend(status.logs_writes().then_some((point, id)));
+        if status.logs_writes() {
+            tables.changes.retain(|(logged, _)| *logged != point);
+            tables.changes.insert((point, id));
+        }
         tables.rows.remove(&point);
         tables.rows.extend(object.map(|object| (point, Arc::new(Row { key: key.clone(), object }))));
         Ok(old)
@@ -272,6 +275,7 @@ impl Session for MemorySession {
     }
 
     async fn lock_fence(&self) -> DbResult<Contents> {
+        latency().await;
         self.lock(Lock::Fence, 500).await?;
         self.read(|tables| Contents { confirmed: tables.confirmed(), ..Contents::default() }).await
     }
@@ -281,7 +285,7 @@ impl Session for MemorySession {
         self.write(move |tables| tables.state = new.clone()).await
     }
 
-    async fn rows_in(&self, range: PointRange, max_rows: u32) -> DbResult<Found> {
+    async fn rows_in(&self, range: PointRange, max_rows: u32, _: u32) -> DbResult<Found> {
         // Large documents end a chunk early.
         let max_rows = if mishap(4) { 1 } else { max_rows.max(1) as usize };
         let rows = self
@@ -292,7 +296,7 @@ impl Session for MemorySession {
         Ok(Found { cut_after: rows.last().map(|row| row.point).filter(|_| rows.len() == max_rows), rows })
     }
 
-    async fn rows_at(&self, points: &[Point]) -> DbResult<Found> {
+    async fn rows_at(&self, points: &[Point], _: u32) -> DbResult<Found> {
         let find = |tables: &Tables| {
             points.iter().sorted().dedup().filter_map(|point| tables.rows.get(point)).map(|row| stored(row)).collect()
         };
@@ -310,7 +314,7 @@ impl Session for MemorySession {
     }
 
     async fn delete_some(&self, range: PointRange, max_rows: u32) -> DbResult<(u32, Option<Point>)> {
-        let points = self.rows_in(range, max_rows).await?.rows.iter().map(|row| row.point).collect_vec();
+        let points = self.rows_in(range, max_rows, 0).await?.rows.iter().map(|row| row.point).collect_vec();
         self.delete_points(&points).await.map(|()| (points.len() as u32, points.last().copied()))
     }
 
@@ -318,8 +322,11 @@ impl Session for MemorySession {
         Ok(self.lock(Lock::Purge, 0).await.is_ok())
     }
 
-    async fn first_changes(&self, range: PointRange, limit: u32) -> DbResult<Vec<(Point, i64)>> {
-        self.read(|tables| tables.changes_in(range).take(limit as usize).copied().collect()).await
+    async fn first_changes(&self, ranges: &[PointRange], limit: u32) -> DbResult<Vec<(Point, i64)>> {
+        let first = |tables: &Tables| {
+            ranges.iter().flat_map(|range| tables.changes_in(*range)).take(limit as usize).copied().collect()
+        };
+        self.read(first).await
     }
 
     async fn count_changes(&self, range: PointRange) -> DbResult<u32> {
@@ -335,12 +342,12 @@ impl Session for MemorySession {
         self.write(move |tables| entries.iter().for_each(|entry| _ = tables.changes.remove(entry))).await
     }
 
-    async fn lock_progress(&self, step: &Step) -> DbResult<(Stage, PointRange)> {
-        let copy = CopyId::new(step.range, step.copy);
+    async fn lock_progress(&self, range: PointRange, copy: RingVersion) -> DbResult<(Stage, PointRange)> {
+        let copy = CopyId::new(range, copy);
         self.lock(Lock::Progress(copy), 2000).await?;
         let (stage, start) =
-            self.read(|tables| tables.progress.get(&copy).copied()).await?.unwrap_or((Stage::Clear, step.range.start));
-        Ok((stage, PointRange { start, ..step.range }))
+            self.read(|tables| tables.progress.get(&copy).copied()).await?.unwrap_or((Stage::Clear, range.start));
+        Ok((stage, PointRange { start, ..range }))
     }
 
     async fn save_progress(&self, step: &Step, stage: Stage, next: Point) -> DbResult<()> {
@@ -348,28 +355,24 @@ impl Session for MemorySession {
         self.write(move |tables| _ = tables.progress.insert(copy, (stage, next))).await
     }
 
-    async fn source_token(&self, copy: CopyId) -> DbResult<Token> {
-        self.read(|tables| tables.source_token(copy)).await
+    async fn source_tokens(&self, copies: &[CopyId]) -> DbResult<Vec<Token>> {
+        self.read(|tables| copies.iter().map(|copy| tables.source_token(*copy)).collect()).await
     }
 
     async fn swap_token(&self, copy: CopyId, swap: TokenSwap) -> DbResult<bool> {
         self.lock(Lock::Token(copy), 100).await?;
-        if self.source_token(copy).await? != swap.shown {
+        if self.source_tokens(&[copy]).await? != [swap.shown] {
             return Ok(false);
         }
         self.write(move |tables| _ = tables.source_tokens.insert(copy, swap.next_round)).await.map(|()| true)
     }
 
-    async fn target_tokens(&self, copy: CopyId) -> DbResult<Vec<Token>> {
-        let rounds = |tables: &Tables| {
-            tables
-                .target_tokens
-                .iter()
-                .filter(|((of, _), _)| *of == copy)
-                .map(|(&(_, round), &(_, lineage))| Token { lineage, round })
-                .collect()
+    async fn target_tokens(&self, copies: &[CopyId]) -> DbResult<Vec<Vec<Token>>> {
+        let rounds = |tables: &Tables, copy: CopyId| {
+            let known = tables.target_tokens.range((copy, i64::MIN)..=(copy, i64::MAX));
+            known.map(|(&(_, round), &(_, lineage))| Token { lineage, round }).collect()
         };
-        self.read(rounds).await
+        self.read(|tables| copies.iter().map(|copy| rounds(tables, *copy)).collect()).await
     }
 
     async fn remember_token(&self, copy: CopyId, shown: Token, offered: Option<i64>) -> DbResult<()> {

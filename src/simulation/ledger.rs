@@ -121,6 +121,7 @@ impl Book {
             name: pnode.name.clone(),
             url: pnode.urls.clone().into(),
             weight: pnode.weight,
+            capacity: None,
         });
         let topology = Topology { pnodes: pnodes.collect(), ..Topology::default() };
         RingRow {
@@ -345,11 +346,8 @@ impl LedgerTransaction for MemoryTransaction {
         .await
     }
 
-    async fn set_phase(&self, id: OperationId, vnodes: &[VnodeId], phase: Phase) -> Stored<()> {
-        self.run(|book| {
-            vnodes.iter().for_each(|vnode| _ = book.phases.entry((id, *vnode)).and_modify(|now| *now = phase))
-        })
-        .await
+    async fn record_wave(&self, id: OperationId, vnodes: &[VnodeId]) -> Stored<()> {
+        self.run(|book| book.phases.extend(vnodes.iter().map(|vnode| ((id, *vnode), Phase::Done)))).await
     }
 
     async fn commit(self: Box<Self>) -> Stored<()> {

@@ -59,19 +59,32 @@ fn a_seed_replays_exactly() {
     assert_ne!(run(7), run(8));
 }
 
-#[test]
-fn taking_away_any_safeguard_loses_a_write_or_serves_a_stale_read() {
-    use Safeguard::*;
-    for safeguard in [Fence, Version, Seal, ChangeLog, Release, Token] {
-        REMOVED.set(Some(safeguard));
-        let wrong_data =
-            |seed| storm::run(seed, SMALL).err().filter(|violation| matches!(violation, Violation::WrongData(_)));
-        let caught = (0..2000).find_map(|seed| Some((seed, wrong_data(seed)?)));
+fn check_caught(safeguards: &[Safeguard], is_the_harm: fn(&Violation) -> bool) {
+    let missed = safeguards.iter().filter(|safeguard| {
+        REMOVED.set(Some(**safeguard));
+        let harm = |seed| storm::run(seed, SMALL).err().filter(is_the_harm);
+        let caught = (0..3000).find_map(|seed| Some((seed, harm(seed)?)));
         REMOVED.set(None);
-        assert!(caught.as_ref().is_none_or(|(seed, _)| wrong_data(*seed).is_none()), "that seed fails anyway");
+        assert!(caught.as_ref().is_none_or(|(seed, _)| harm(*seed).is_none()), "that seed fails anyway");
         println!("without {safeguard:?}: {caught:?}");
-        assert!(caught.is_some(), "nothing went wrong without {safeguard:?}");
-    }
+        caught.is_none()
+    });
+    assert_eq!(missed.collect::<Vec<_>>(), [] as [&Safeguard; 0], "nothing went wrong without these");
+}
+
+#[test]
+fn taking_away_a_safeguard_of_the_data_loses_a_write_or_serves_a_stale_read() {
+    use Safeguard::*;
+    let safeguards =
+        [Fence, Version, Seal, ChangeLog, Token, TokenSwap, EmptyLog, Grant, ReleaseIsFinal, DisarmToRecover];
+    check_caught(&safeguards, |violation| matches!(violation, Violation::WrongData(_)));
+}
+
+#[test]
+fn taking_away_a_safeguard_of_progress_leaves_a_range_closed_or_needs_a_person() {
+    use Safeguard::*;
+    check_caught(&[KeepAsking, ParkingEnds, Successors], |violation| matches!(violation, Violation::Closed(_)));
+    check_caught(&[DisarmToRollBack, AwaitOpening], |violation| matches!(violation, Violation::NeedsAPerson(_)));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::sync::{
     Arc, LazyLock, Weak,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use bytes::Bytes;
@@ -20,12 +20,13 @@ use crate::{
     protocol::{
         ApiError, Code, PROTOCOL,
         error::to_json,
-        shard::{Confirmed, Inspection},
+        shard::{Confirmed, Inspection, Load},
         status::{ProxyStatus, Status},
         wire::Wire,
     },
     shard::{
         directive::apply_directive,
+        handoff::{self, target::Arrivals},
         source,
         store::{Store, session::Storage},
         transfer,
@@ -45,7 +46,12 @@ pub struct Fleet {
     pub proxies: Vec<AtomicUsize>,
     pub ledger: MemoryLedger,
     pub late_refusals: AtomicU64,
-    clients: Clients,
+    pub arrivals: Vec<Arrivals>,
+    /// How many more calls for a tail get through.
+    pub tails_allowed: AtomicU64,
+    /// Those calls arrive, and their answers do not.
+    pub loses_tails: AtomicBool,
+    pub clients: Clients,
 }
 
 /// The way to a fleet, which does not keep it alive.
@@ -65,6 +71,9 @@ fn parse<T: DeserializeOwned>(body: &[u8]) -> T {
 impl Fleet {
     pub fn new(databases: Vec<MemoryDatabase>, proxies: usize, ledger: MemoryLedger) -> Arc<Self> {
         Arc::new_cyclic(|fleet| Self {
+            arrivals: databases.iter().map(|_| Arrivals::new(2)).collect(),
+            tails_allowed: AtomicU64::new(u64::MAX),
+            loses_tails: AtomicBool::new(false),
             shards: databases.into_iter().map(Store::new).collect(),
             proxies: (0..proxies).map(|_| AtomicUsize::new(0)).collect(),
             ledger,
@@ -73,11 +82,14 @@ impl Fleet {
         })
     }
 
-    async fn call_shard(&self, store: &Store<MemoryDatabase>, path: &str, body: &[u8]) -> Result<Bytes, ApiError> {
+    async fn call_shard(&self, shard: usize, path: &str, body: &[u8]) -> Result<Bytes, ApiError> {
+        let (store, arrivals) = (&self.shards[shard], &self.arrivals[shard]);
         Ok(match path {
             "/v1/directive" => {
                 let changed = store.change(|old, contents| apply_directive(old, contents, &parse(body), clock::now()));
-                to_json(&Confirmed { serial: changed.await?.identity.serial })
+                let changed = changed.await;
+                arrivals.wake.notify_one();
+                to_json(&Confirmed { serial: changed?.identity.serial })
             }
             "/v1/inspect" => {
                 let state = store.shard_state(&store.database.connect().await?).await?;
@@ -98,6 +110,12 @@ impl Fleet {
             "/v1/summary" => source::summary(store, &parse(body)).await?.encode(),
             "/v1/round" => source::round(store, &parse(body)).await?.encode(),
             "/v1/taken" => to_json(&source::forget(store, &parse(body)).await?),
+            "/v1/tail" if self.tails_allowed.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err() => {
+                return Err(Code::Unavailable.because("the link between the shards is cut"));
+            }
+            "/v1/tail" => handoff::source::tail(store, &parse(body)).await?.encode(),
+            "/v1/handoff" => to_json(&arrivals.status(store, &parse(body)).await?),
+            "/v1/load" => to_json(&Load::default()),
             other => panic!("{other} is not simulated"),
         })
     }
@@ -126,7 +144,7 @@ impl Fleet {
         if url.contains("proxy") {
             return Ok(self.proxy_status(port));
         }
-        let answer = self.call_shard(&self.shards[port - FIRST_PORT], &path, &body).await;
+        let answer = self.call_shard(port - FIRST_PORT, &path, &body).await;
         narrate(|| {
             format!("{url}{path} {} gave {:?}", String::from_utf8_lossy(&body), answer.as_ref().map(Bytes::len))
         });
@@ -140,19 +158,20 @@ impl Network for Wires {
     fn carry(self: Arc<Self>, url: &str, path: &str, body: Bytes) -> BoxFuture<'static, Result<Bytes, ApiError>> {
         let fleet = self.0.upgrade().unwrap();
         let delivery = || Box::pin(Arc::clone(&fleet).deliver(url.into(), path.into(), body.clone()));
-        if ["/v1/directive", "/v1/step", "/v1/taken"].contains(&path) && mishap(8) {
+        if ["/v1/directive", "/v1/step", "/v1/taken", "/v1/tail"].contains(&path) && mishap(8) {
             let again = delivery();
             tokio::spawn(async move {
                 sleep_up_to([20, 300, 5000][fastrand::usize(..3)]).await;
                 again.await
             });
         }
+        let is_answer_lost = path == "/v1/tail" && fleet.loses_tails.load(Relaxed);
         let running = (!mishap(300)).then(|| tokio::spawn(delivery()));
         Box::pin(async move {
             let Some(running) = running else { return Err(Code::Unavailable.because("the connection was refused")) };
             let answer = running.await.unwrap();
             latency().await;
-            if mishap(300) { Err(Code::OutcomeUnknown.because("the answer is lost")) } else { answer }
+            if mishap(300) || is_answer_lost { Err(Code::OutcomeUnknown.because("the answer is lost")) } else { answer }
         })
     }
 }

@@ -63,7 +63,7 @@ impl World {
             for id in book.operations.keys().copied().collect::<Vec<_>>() {
                 book.stop(id, OperationState::Cancelled, "a recovery took its place", None);
             }
-            let edit = Edit { upserts: fates::upserts(&ring, lost, &fates, book.next_vnode), ..Edit::default() };
+            let edit = Edit { upserts: fates::upserts(&ring, &fates, book.next_vnode), ..Edit::default() };
             let version = book.issue(edit, &format!("recovering pnode {name}")).version();
             let operation = book.start(
                 Work::Recover { version, accepted: vec![name.into()] },

@@ -3,24 +3,34 @@
 //!
 //! | Command | What it does |
 //! |---|---|
-//! | `write` | Overwrites every key. |
+//! | `write [stale]` | Overwrites every key, through a proxy that has just polled, or has not. |
 //! | `weights W W W [PHASE]` | Applies a topology, which pauses at that phase. |
 //! | `run [WORD]` | Runs until nothing is active, or kills the manager at a version whose summary starts so. |
 //! | `pause`, `resume`, `cancel`, `pause_at PHASE` | Instructs the last operation. |
 //! | `cut N`, `fail_over N` | A pnode's standby gets nothing more; it is promoted. |
-//! | `late_seal N` | The seal of the copy that it is receiving reaches it again. |
+//! | `tails N`, `tails all` | So many more of the targets' calls for a tail get through. |
+//! | `kill_after N` | Runs for so many milliseconds, and kills the manager. |
+//! | `fail_over_at_the_grant N` | Lets the tails through, and promotes the standby as the source commits. |
 //! | `recover N` | Recovers that pnode. |
 //! | `fences` | Shows the state and the rows of each. |
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs,
+    path::Path,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use itertools::Itertools;
 
 use super::world::{Scale, World, simulate};
 use crate::{
     control::submit::instructions::Instruction,
-    protocol::operation::{Retune, Tuning},
-    sabotage::{REMOVED, Safeguard},
+    placement::Point,
+    protocol::{
+        fence::RangeState,
+        operation::{Retune, Tuning},
+    },
 };
 
 const SCALE: Scale = Scale { pnodes: 3, proxies: 1, vnodes: 1, keys: 8, operations: 1, storm: Duration::ZERO };
@@ -34,7 +44,7 @@ struct Scenario {
 }
 
 impl Scenario {
-    async fn run_until(&mut self, word: Option<&str>) -> Vec<String> {
+    async fn run_until(&mut self, word: Option<&str>, millis: u32) -> Vec<String> {
         let world = &self.world;
         let is_active =
             || world.ledger.look(|book| book.operations.values().any(|record| record.shown.state.is_active()));
@@ -43,7 +53,7 @@ impl Scenario {
                 world.ledger.history.lock()[self.shown..].iter().any(|(_, summary)| summary.starts_with(word))
             })
         };
-        for _ in 0..60_000 {
+        for _ in 0..millis {
             if has_reached() || !is_active() {
                 break;
             }
@@ -69,10 +79,12 @@ impl Scenario {
         let last = world.ledger.look(|book| book.operations.keys().next_back().copied());
         let database = |number: &str| world.database(number.parse().unwrap());
         match command.split(' ').collect_vec()[..] {
-            ["write"] => {
-                world.poll_proxies();
+            ["write", ref stale @ ..] => {
+                if stale.is_empty() {
+                    world.poll_proxies();
+                }
                 for key in 0..SCALE.keys {
-                    Arc::clone(&world).request(key, Some(true)).await;
+                    Arc::clone(&world).request(0, key, Some(true)).await;
                 }
                 return vec![format!("{} writes so far", world.truth.lock().writes)];
             }
@@ -82,7 +94,7 @@ impl Scenario {
                     .reweigh(&[a, b, c].map(|weight| weight.parse().unwrap()), Tuning { pause_at, ..Tuning::default() })
                     .await;
             }
-            ["run", ref word @ ..] => return self.run_until(word.first().copied()).await,
+            ["run", ref word @ ..] => return self.run_until(word.first().copied(), 60_000).await,
             ["pause"] => world.instruct(last.unwrap(), Instruction::Pause).await,
             ["pause_at", phase] => {
                 let change = Retune { pause_at: Some(phase.parse().ok()), ..Retune::default() };
@@ -92,7 +104,17 @@ impl Scenario {
             ["cancel"] => world.instruct(last.unwrap(), Instruction::Cancel).await,
             ["cut", pnode] => self.lag_at_cut = database(pnode).lag(),
             ["fail_over", pnode] => database(pnode).fail_over(database(pnode).lag() - self.lag_at_cut),
-            ["late_seal", pnode] => world.seal_again(pnode.parse().unwrap()).await,
+            ["tails", count] => world.fleet.tails_allowed.store(count.parse().unwrap_or(u64::MAX), Relaxed),
+            ["kill_after", millis] => return self.run_until(None, millis.parse().unwrap()).await,
+            ["fail_over_at_the_grant", pnode] => {
+                world.fleet.tails_allowed.store(u64::MAX, Relaxed);
+                let is_released =
+                    |shard| world.database(shard).tables().state.fence.at(Point(0)).state == RangeState::Released;
+                while !(0..SCALE.pnodes).any(is_released) {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                }
+                database(pnode).fail_over(database(pnode).lag() - self.lag_at_cut);
+            }
             ["recover", pnode] => world.recover(world.ring().pnodes()[pnode.parse::<usize>().unwrap()].name()).await,
             ["fences"] => {
                 // The purge and the patrol get their turn first.
@@ -124,14 +146,6 @@ async fn play(script: &str) -> String {
         }
     }
     played
-}
-
-/// Seeds seldom bring a target back to the seal of an earlier copy, so a scenario does.
-#[test]
-fn an_adoption_that_names_no_copy_serves_stale_rows() {
-    REMOVED.set(Some(Safeguard::CopyNamed));
-    let played = simulate(0, play(include_str!("scenarios/target_goes_back_after_the_commit.txt")));
-    assert!(played.contains("WrongData"), "{played}");
 }
 
 #[test]

@@ -14,9 +14,19 @@ use super::{
     world::{Scale, Violation, World, simulate},
 };
 use crate::{
-    control::{rules::operation::Work, store::operations::Record, submit::instructions::Instruction},
+    control::{
+        rules::{
+            operation::Work,
+            wave::{HandoffStage, Wave},
+        },
+        store::operations::Record,
+        submit::instructions::Instruction,
+    },
     placement::{PointRange, reshape},
-    protocol::operation::{HoldCode, OperationState, Phase, Tuning},
+    protocol::{
+        fence::RangeState,
+        operation::{HoldCode, OperationId, OperationState, Phase, Tuning},
+    },
 };
 
 const CALM_AT_MOST: Duration = Duration::from_secs(600);
@@ -33,19 +43,34 @@ struct Storm {
     world: Arc<World>,
     /// Some database has lost commits.
     has_failed_over: bool,
+    /// Without them, far less is excused.
+    has_failovers: bool,
 }
 
 fn pick<T>(items: Vec<T>) -> Option<T> {
     fastrand::choice(items)
 }
 
+fn armed_operation(world: &World) -> Option<OperationId> {
+    let is_armed = |record: &&Record| {
+        record.shown.state.is_active() && record.checkpoint.wave.as_ref().is_some_and(|wave| wave.handoff.is_some())
+    };
+    world.ledger.look(|book| book.operations.values().find(is_armed).map(|record| record.shown.id))
+}
+
 async fn clients(world: Arc<World>) {
     // In a quiet run a database goes for long without a write, so a failover can take it far back.
     let pause = [20, 60, 600][fastrand::usize(..3)];
     while STORMY.get() {
+        let proxy = fastrand::usize(..world.scale.proxies);
         let write = [None, Some(false), Some(true), Some(true)][fastrand::usize(..4)];
-        tokio::spawn(Arc::clone(&world).request(fastrand::usize(..world.keys.len()), write));
-        sleep_up_to(pause).await;
+        tokio::spawn(Arc::clone(&world).request(proxy, fastrand::usize(..world.keys.len()), write));
+        if mishap(20) {
+            tokio::spawn(Arc::clone(&world).list(proxy));
+        }
+        // A handoff is over in moments, so requests and faults are aimed at it.
+        let is_aimed = pause < 600 && !mishap(30) && armed_operation(&world).is_some();
+        sleep_up_to(if is_aimed { 4 } else { pause }).await;
     }
 }
 
@@ -79,7 +104,7 @@ impl Storm {
         let id = record.shown.id;
         let Some(held) = &record.shown.held else { return self.world.instruct(id, Instruction::Resume).await };
         let is_past_commit = matches!(record.work, Work::Recover { .. })
-            || record.checkpoint.wave.as_ref().is_some_and(|wave| wave.phase == Phase::Committed);
+            || record.checkpoint.wave.as_ref().is_some_and(|wave| wave.stage() == Some(HandoffStage::Released));
         match held.next_command.split_whitespace().collect_vec()[..] {
             [_, "pnode", "recover", pnode, ..] if self.has_failed_over && is_past_commit => {
                 self.world.recover(pnode).await
@@ -88,6 +113,64 @@ impl Storm {
                 self.world.instruct(id, Instruction::Resume).await
             }
             _ => self.world.truth.lock().report(Violation::NeedsAPerson(record.shown.detail.clone())),
+        }
+    }
+
+    fn waves(&self) -> Vec<Wave> {
+        self.unfinished().into_iter().filter_map(|record| record.checkpoint.wave).collect()
+    }
+
+    /// Every manager dies, and no proxy hears any more. For a while the shards may not reach each other.
+    async fn go_without_managers(&self) {
+        let world = &self.world;
+        std::mem::take(&mut *world.jobs.lock()).values().for_each(|job| job.abort());
+        let is_link_cut = fastrand::bool();
+        match (is_link_cut, fastrand::bool()) {
+            (true, true) => world.fleet.tails_allowed.store(0, Relaxed),
+            (true, false) => world.fleet.loses_tails.store(true, Relaxed),
+            (false, _) => {}
+        }
+        // What the storm has stalled must end first.
+        sleep(Duration::from_secs(14)).await;
+        if is_link_cut {
+            self.check_all_is_served(true).await;
+            world.fleet.tails_allowed.store(u64::MAX, Relaxed);
+            world.fleet.loses_tails.store(false, Relaxed);
+        }
+        self.check_all_is_served(false).await;
+    }
+
+    /// Each key is served within a second, through each proxy that has heard of its last finished move.
+    /// Only a `pause_at`, a recovery, or a fault of the shards excuses it.
+    async fn check_all_is_served(&self, is_link_cut: bool) {
+        let world = &self.world;
+        let waves = self.waves();
+        let is_recovering = self.unfinished().iter().any(|record| matches!(record.work, Work::Recover { .. }));
+        let is_excused = |point| {
+            let is_in = |status: fn(RangeState) -> bool| {
+                (0..world.scale.pnodes).any(|shard| status(world.database(shard).tables().state.fence.at(point).state))
+            };
+            let is_stranded = (is_link_cut || self.has_failed_over) && !is_in(RangeState::serves);
+            let is_paused = is_in(|state| matches!(state, RangeState::Frozen | RangeState::Adopted));
+            let is_moving = waves.iter().flat_map(|wave| &wave.legs).any(|leg| leg.range.contains(point));
+            is_recovering || (is_moving && (is_paused || is_stranded))
+        };
+        // The first proxy hardly ever hears, so it is given the version at which the oldest wave began.
+        let history: Vec<_> = world.ledger.history.lock().iter().map(|(ring, _)| ring.version()).collect();
+        let began = waves.iter().map(|wave| wave.copy).min().unwrap_or(world.ring().version());
+        let began = history.iter().position(|version| *version == began).unwrap();
+        world.fleet.proxies.iter().for_each(|reached| _ = reached.fetch_max(began, Relaxed));
+        let is_whole =
+            !is_recovering && !waves.iter().flat_map(|wave| &wave.legs).any(|leg| is_excused(leg.range.start));
+        for proxy in 0..world.scale.proxies.min(2) {
+            for (key, point) in world.keys.iter().map(|key| key.point()).enumerate() {
+                if !is_excused(point) && !Arc::clone(world).request(proxy, key, Some(true)).await {
+                    world.truth.lock().report(Violation::Closed(format!("proxy {proxy} cannot write {point}")));
+                }
+            }
+            if is_whole && !Arc::clone(world).list(proxy).await {
+                world.truth.lock().report(Violation::Closed(format!("proxy {proxy} cannot list")));
+            }
         }
     }
 
@@ -111,10 +194,16 @@ impl Storm {
                 world.ledger.change(|book| book.operations.get_mut(&id).map(|record| record.shown.epoch += 1)).await;
             }
         }
+        if let Some(id) = armed_operation(&world).filter(|_| mishap(12)) {
+            match fastrand::u8(..3) {
+                0 => world.recover(world.ring().pnodes()[fastrand::usize(..world.scale.pnodes)].name()).await,
+                _ => world.instruct(id, Instruction::Pause).await,
+            }
+        }
         if mishap(100) {
             pick(world.jobs.lock().values().collect()).into_iter().for_each(|job| job.abort());
         }
-        if mishap(15) {
+        if self.has_failovers && mishap(15) {
             let database = world.database(fastrand::usize(..world.scale.pnodes));
             self.has_failed_over |= database.lag() > 0;
             database.fail_over(fastrand::usize(..=database.lag()));
@@ -132,7 +221,13 @@ impl Storm {
         STORMY.set(true);
         tokio::spawn(clients(Arc::clone(&world)));
         while STORMY.get() || !self.unfinished().is_empty() {
-            STORMY.set(Instant::now() < calm_at);
+            let is_early = Instant::now() + world.scale.storm / 2 >= calm_at && armed_operation(&world).is_some();
+            if STORMY.get() && (Instant::now() >= calm_at || (is_early && mishap(4))) {
+                STORMY.set(false);
+                if self.waves().iter().any(|wave| wave.phase != Phase::Copying) {
+                    self.go_without_managers().await;
+                }
+            }
             self.tick().await;
             world.truth.lock().violation.clone().map_or(Ok(()), Err)?;
             if Instant::now() > calm_at + CALM_AT_MOST {
@@ -166,6 +261,12 @@ impl Storm {
 
 pub fn run(seed: u64, scale: Scale) -> Result<Tally, Violation> {
     simulate(seed, async {
-        Storm { world: World::new(scale, &vec![1.0; scale.pnodes]).await, has_failed_over: false }.run().await
+        Storm {
+            world: World::new(scale, &vec![1.0; scale.pnodes]).await,
+            has_failed_over: false,
+            has_failovers: seed % 4 != 3,
+        }
+        .run()
+        .await
     })
 }

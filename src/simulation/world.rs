@@ -17,24 +17,29 @@ use super::{
     weather::{STORMY, latency, mishap, sleep_up_to},
 };
 use crate::{
-    client::retry,
+    client::{detours::Detours, retry},
     clock,
     control::{
         SCHEMA, Settings, context::Control, fleet::survey::survey, manager::execute, rules::transitions::to_owners,
     },
-    placement::{Key, Point, PointRange, Ring, RingVersion, fixtures},
+    placement::{Key, Point, PointRange, Ring, RingVersion, coalesce, fixtures},
     postgres::{Database, Target},
     protocol::{
         PROTOCOL,
-        batch::Addressee,
+        batch::{Addressee, Refusal},
         cluster::Registration,
-        fence::{Command, RangeCommand},
+        fence::Command,
         object::{self, Object},
         operation::OperationId,
         shard::{Change, Directive, Expected},
     },
-    shard::{directive::apply_directive, purge, state::ShardState},
+    shard::{directive::apply_directive, purge},
 };
+
+/// With at most 50 ms between them. In a storm nothing depends on a request being served.
+fn attempts() -> usize {
+    if STORMY.get() { 6 } else { 20 }
+}
 
 #[derive(Clone, Copy)]
 pub struct Scale {
@@ -52,6 +57,8 @@ pub enum Violation {
     WrongData(String),
     NeedsAPerson(String),
     NeverEnded(String),
+    /// A key could not be served, with no manager alive.
+    Closed(String),
 }
 
 /// What the last applied write left at each key, and the first promise to be broken.
@@ -89,6 +96,8 @@ pub struct World {
     pub truth: Arc<Mutex<Truth>>,
     pub keys: Vec<Key>,
     control: Arc<Control>,
+    /// For each proxy, what it has learned under its present version.
+    detours: Vec<Mutex<(RingVersion, Detours)>>,
     /// For each operation and epoch. One whose epoch has passed runs on, as a zombie.
     pub jobs: Mutex<BTreeMap<(OperationId, i64), JoinHandle<()>>>,
 }
@@ -153,8 +162,13 @@ impl World {
             truth,
             keys,
             jobs: Mutex::default(),
+            detours: (0..scale.proxies).map(|_| Mutex::default()).collect(),
         });
-        (0..scale.pnodes).for_each(|shard| _ = tokio::spawn(Arc::clone(&world).purge(shard)));
+        for shard in 0..scale.pnodes {
+            tokio::spawn(Arc::clone(&world).purge(shard));
+            let fleet = Arc::clone(&world.fleet);
+            tokio::spawn(async move { fleet.arrivals[shard].keep_pulling(&fleet.shards[shard], &fleet.clients).await });
+        }
         tokio::spawn(Arc::clone(&world).patrol());
         world
     }
@@ -167,25 +181,11 @@ impl World {
         &self.fleet.shards[shard].database
     }
 
-    pub async fn seal_again(&self, shard: usize) {
-        let seal = |old: &ShardState, contents: &_| {
-            let status = old.fence.at(Point(0));
-            let directive = Directive {
-                to: old.identity.current().unwrap().address.clone(),
-                expected: Expected { database_id: old.identity.database_id.clone(), ..Expected::default() },
-                version: status.version.next(),
-                change: Change::Fence(vec![RangeCommand { range: PointRange::ALL, command: Command::Seal }]),
-                copy: status.copy,
-            };
-            apply_directive(old, contents, &directive, clock::now())
-        };
-        self.fleet.shards[shard].change(seal).await.unwrap();
-    }
-
     async fn purge(self: Arc<Self>, shard: usize) {
         loop {
             sleep_up_to(1000).await;
             _ = purge::tidy_up(&self.fleet.shards[shard]).await;
+            self.fleet.arrivals[shard].wake.notify_one();
         }
     }
 
@@ -224,32 +224,77 @@ impl World {
         }
     }
 
-    /// One request through a proxy, by the proxy's own rules for holding it. `Some(false)` deletes.
-    pub async fn request(self: Arc<Self>, key: usize, write: Option<bool>) {
+    fn ring_of(&self, proxy: usize) -> Arc<Ring> {
+        Arc::clone(&self.ledger.history.lock()[self.fleet.proxies[proxy].load(Relaxed)].0)
+    }
+
+    fn with_detours<T>(&self, proxy: usize, ring: &Ring, work: impl FnOnce(&mut Detours) -> T) -> T {
+        let mut known = self.detours[proxy].lock();
+        if known.0 != ring.version() {
+            *known = (ring.version(), Detours::default());
+        }
+        work(&mut known.1)
+    }
+
+    /// Whether a refusal is followed by another attempt, as in a proxy.
+    async fn hold(&self, proxy: usize, ring: &Ring, refusal: Refusal) -> bool {
+        if let Refusal::Moved(successors) = &refusal {
+            self.with_detours(proxy, ring, |detours| detours.learn(ring, successors));
+        }
+        if !retry::is_transient(&refusal, ring.version()) {
+            self.truth.lock().report(Violation::NeedsAPerson(format!("a move failed a request: {refusal}")));
+            return false;
+        }
+        sleep_up_to(50).await;
+        true
+    }
+
+    /// One request through a proxy, by the proxy's own rules. `Some(false)` deletes. Says whether it was served.
+    pub async fn request(self: Arc<Self>, proxy: usize, key: usize, write: Option<bool>) -> bool {
         let key = &self.keys[key];
-        let proxy = &self.fleet.proxies[fastrand::usize(..self.scale.proxies)];
-        for _ in 0..6 {
-            let ring = Arc::clone(&self.ledger.history.lock()[proxy.load(Relaxed)].0);
+        for _ in 0..attempts() {
+            let ring = self.ring_of(proxy);
             let found = ring.locate_point(key.point());
-            let mut verdict = retry::gate(&found.entry, ring.version(), write.is_some());
+            let slot = self.with_detours(proxy, &ring, |detours| detours.at(key.point())).unwrap_or(found.entry.slot);
+            let mut verdict = retry::gate(&ring, &found.entry, write.is_some());
             if verdict.is_ok() {
                 latency().await;
                 let object = || Object { etag: object::new_etag(), modified: clock::now(), doc: "1".into() };
                 let write = write.map(|puts| puts.then(object));
-                verdict =
-                    self.database(found.index).serve(key, write.clone()).map(|old| self.answered(key, old, write));
+                let served = self.database(ring.index_of(slot)).serve(key, write.clone());
+                verdict = served.map(|old| self.answered(key, old, write));
             }
-            match verdict {
-                Ok(()) => return,
-                Err(refusal) if retry::is_transient(&refusal, ring.version()) => sleep_up_to(50).await,
-                Err(refusal) => {
-                    return self
-                        .truth
-                        .lock()
-                        .report(Violation::NeedsAPerson(format!("a move failed a request: {refusal}")));
-                }
+            let Err(refusal) = verdict else { return true };
+            if !self.hold(proxy, &ring, refusal).await {
+                break;
             }
         }
+        false
+    }
+
+    /// A listing of every key. It must ask for each point once, of a pnode that has its last write.
+    pub async fn list(self: Arc<Self>, proxy: usize) -> bool {
+        'attempts: for _ in 0..attempts() {
+            let ring = self.ring_of(proxy);
+            let asked = self.with_detours(proxy, &ring, |detours| detours.applied_to(&ring.holdings()));
+            let ranges = asked.values().flatten().copied().sorted().collect_vec();
+            if coalesce(ranges.iter().copied()) != [PointRange::ALL] || !ranges.is_sorted_by(|a, b| a.end < b.start) {
+                self.truth.lock().report(Violation::WrongData(format!("a listing asked for {ranges:?}")));
+            }
+            for (slot, ranges) in asked {
+                latency().await;
+                let tables = self.database(ring.index_of(slot)).tables();
+                match tables.state.admit_read(&ranges) {
+                    Ok(()) => self.truth.lock().check(&tables),
+                    Err(refusal) => {
+                        self.hold(proxy, &ring, refusal).await;
+                        continue 'attempts;
+                    }
+                }
+            }
+            return true;
+        }
+        false
     }
 
     fn answered(&self, key: &Key, found: Option<Object>, write: Option<Option<Object>>) {

@@ -79,17 +79,59 @@ fn a_target_that_loses_its_seal_before_the_commit_is_copied_to_again() {
 }
 
 #[test]
-fn a_target_that_loses_only_its_seal_just_before_it_is_confirmed_needs_no_person() {
+fn a_target_that_loses_only_its_arm_is_armed_again() {
     let (cluster, _standby) = source_and_target();
     let id = cluster.stop_at(&[0.0, 1.0], "copying");
     let objects = change_objects(&cluster);
-    let failpoint = cluster.arm("control", "confirm");
+    let failpoint = cluster.arm("b", "tail");
     cluster.order(id, "resume");
     failpoint.wait();
-    // A real failover may outlast the time for which writes wait, and that undoes the move anyway.
-    cluster.sql("b", "UPDATE fences SET hold = 'receiving' WHERE hold = 'sealed'; UPDATE identity SET stamp = 1");
+    cluster.sql(
+        "b",
+        "UPDATE fences SET hold = 'receiving', version = copy WHERE hold = 'sealed'; UPDATE handoffs SET arms = '{}';
+        UPDATE identity SET stamp = 1",
+    );
     drop(failpoint);
-    assert_copied_again(&cluster, id, &objects);
+    cluster.wait(id, "done");
+    assert!(cluster.dump() == objects && cluster.rollbacks() == 0);
+}
+
+#[test]
+fn a_target_that_loses_the_tail_as_its_source_commits_stays_closed_and_loses_nothing() {
+    let (mut cluster, standby) = source_and_target();
+    let (armed, granting) = (cluster.arm("b", "tail"), cluster.arm("a", "grant"));
+    let id = cluster.begin(&cluster.topology(&[0.0, 1.0]), "");
+    armed.wait();
+    cluster.servers[2].cut_off(&standby);
+    let objects = change_objects(&cluster);
+    drop(armed);
+    granting.wait();
+    cluster.servers[2].fail_over(standby);
+    drop(granting);
+
+    assert_eq!(cluster.wait(id, "held")["held"]["next_command"], "ringway pnode recover b");
+    assert_eq!(cluster.finding("critical", "operation_held", &id.to_string())["unwritable_share"], 1.0);
+    cluster.run(&["pnode", "recover", "b", "--accept-data-loss"]).ok();
+    assert!(cluster.dump() == objects && cluster.vnodes("pnode") == ["a"]);
+    cluster.verify();
+}
+
+#[test]
+fn a_source_that_fails_over_just_after_its_commit_still_grants() {
+    let mut cluster =
+        Cluster::start(Options { weights: &[1.0], vnodes: 1, separate_servers: true, ..Options::default() });
+    cluster.load(200);
+    let (standby, objects) = (cluster.add_standby("a"), cluster.dump());
+    let opening = cluster.arm("b", "opening");
+    let id = cluster.begin(&cluster.topology(&[0.0, 1.0]), "");
+    opening.wait();
+    cluster.shards[1].kill();
+    cluster.servers[1].cut_off(&standby);
+    cluster.servers[1].fail_over(standby);
+    drop(opening);
+    cluster.shards[1].start();
+    cluster.wait(id, "done");
+    assert!(cluster.dump() == objects && cluster.rollbacks() == 0);
 }
 
 #[test]

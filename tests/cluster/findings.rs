@@ -183,26 +183,45 @@ fn a_second_address_that_is_down_and_restricted_vnodes_are_warnings() {
 }
 
 #[test]
-fn a_move_that_copies_nothing_or_keeps_rolling_back_is_trouble_and_shows_no_eta() {
+fn a_move_that_copies_nothing_is_trouble_and_shows_no_eta() {
     let cluster = Cluster::start(Options { weights: &[1.0, 0.0], ..Options::default() });
     cluster.load(600);
-    let (copying, sealing) = (cluster.arm("b", "compare"), cluster.arm("control", "seal"));
+    let copying = cluster.arm("b", "compare");
     let id = cluster.begin(&cluster.topology(&[1.0, 1.0]), "max_rows_per_second=0");
-    let shows_no_eta = || {
-        let progress = cluster.operation(id)["progress"].clone();
-        assert!(
-            progress["rows_copied"] != 0 && progress["rows_per_second"] == 0 && progress["eta_seconds"].is_null(),
-            "{progress}"
-        );
-    };
     assert!(
         text(&cluster.finding("critical", "operation_stalled", &id.to_string()), "message").contains("no progress")
     );
-    shows_no_eta();
+    let progress = cluster.operation(id)["progress"].clone();
+    assert!(
+        progress["rows_copied"] != 0 && progress["rows_per_second"] == 0 && progress["eta_seconds"].is_null(),
+        "{progress}"
+    );
     drop(copying);
-    assert!(text(&cluster.finding("critical", "move_rolling_back", &id.to_string()), "message").contains("at `seal`"));
-    shows_no_eta();
-    drop(sealing);
     cluster.wait(id, "done");
+    cluster.findings_clear();
+}
+
+#[test]
+fn a_move_that_keeps_rolling_back_is_trouble_and_backs_off() {
+    let cluster = Cluster::control_only();
+    let broken = std::path::PathBuf::from(cluster.file("broken", ""));
+    let is_broken = broken.clone();
+    let server = StandIn::new(&cluster.address(7101), move |asked| {
+        if asked.text().contains(r#""copy""#) && is_broken.exists() {
+            (500, "no room".into())
+        } else {
+            (200, String::new())
+        }
+    });
+    let other = StandIn::new(&cluster.address(7102), |_| (200, String::new()));
+    let settings = json!({"vnodes": 2, "webhook": server.url()});
+    let topology = |weights: &[f64]| Cluster::own_servers(&[server.url(), other.url()], weights, settings.clone());
+    cluster.reach(&topology(&[1.0, 0.0]));
+    let id = cluster.begin(&topology(&[1.0, 1.0]), "");
+    cluster.wait_detail(id, "backing off for 4s after 3 rollbacks in a row, the last because the webhook's copy");
+    assert!(text(&cluster.finding("critical", "move_rolling_back", &id.to_string()), "message").contains("no room"));
+    assert!(cluster.operation(id)["progress"]["eta_seconds"].is_null());
+    std::fs::remove_file(broken).unwrap();
+    cluster.resume(id);
     cluster.findings_clear();
 }

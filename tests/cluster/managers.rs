@@ -252,7 +252,7 @@ fn processes_that_start_together_migrate_once_and_accept_a_later_schema() {
             .chain(&cluster.shards)
             .map(|process| process.log().matches("applied migration").count())
             .sum::<usize>(),
-        6
+        8
     );
     for role in ["control", "shard"] {
         cluster.sql(
@@ -288,15 +288,18 @@ fn each_role_shows_its_failing_loops_and_the_log_tells_why_a_move_rolled_back() 
     cluster.servers[0].start();
     all_fail(&cluster, false);
 
-    let stalled = cluster.arm("control", "seal");
-    let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "");
+    cluster.load(20);
+    let id = cluster.stop_at(&[1.0, 0.0], "copying");
+    cluster.sql("a", "UPDATE objects SET etag = 'altered' WHERE point = (SELECT max(point) FROM objects)");
+    cluster.order(id, "resume");
     let log =
         eventually("the log has a rollback", || cluster.controls[0].log(), |log| log.contains("rolling_back, because"));
     let line = log.lines().find(|line| line.contains("rolling_back, because")).unwrap();
     assert!(
-        [&*format!("operation{{id={id} "), "1 vnode from b to a", "at `seal`"].iter().all(|part| line.contains(part)),
+        [&*format!("operation{{id={id} "), "1 vnode from b to a", "hold different rows"]
+            .iter()
+            .all(|part| line.contains(part)),
         "{line}"
     );
-    drop(stalled);
     cluster.wait(id, "done");
 }

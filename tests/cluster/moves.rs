@@ -28,6 +28,10 @@ fn three_hundred_cutovers_fail_no_request_and_leave_none_waiting() {
         (cluster.rows_on("b"), cluster.rows_on("c"), &cluster.data().get("/status").json()["held_writes"]),
         (0, 0, &json!(0))
     );
+    let updates = "pg_stat_user_tables WHERE relname = 'moves' AND n_tup_upd = 0";
+    until("the moves have been counted", || {
+        cluster.servers[0].count("control", &format!("{updates} AND n_tup_ins >= 200")) == 1
+    });
     cluster.verify();
 }
 
@@ -79,14 +83,7 @@ fn changes_during_the_copy_arrive_and_a_deleted_key_stays_deleted() {
     cluster.resume(id);
     assert_eq!([&deleted, &changed, &added, &late].map(|path| data.get(path).status), [404, 200, 200, 404]);
     assert_eq!((data.get(&changed).header("etag"), cluster.rows_on("a")), (etag, 2));
-    assert_eq!(
-        cluster
-            .events("ring_changed")
-            .iter()
-            .filter(|event| event["message"].as_str().unwrap().starts_with("rolling_back"))
-            .count(),
-        0
-    );
+    assert_eq!(cluster.rollbacks(), 0);
 }
 
 #[test]
@@ -156,28 +153,6 @@ fn a_cancel_that_races_the_commit_leaves_one_owner() {
         let ended = cluster.wait(id, "cancelled");
         let winner = if ended["moves"][0]["phase"] == "done" { "a" } else { "b" };
         assert!(cluster.vnodes("pnode")[1] == winner && owner.is_none_or(|owner| owner == winner), "{ended}");
-        cluster.verify();
-        cluster.reach(&cluster.topology(&[1.0, 1.0]));
-    }
-    traffic.stop().flawless();
-}
-
-#[test]
-fn each_step_of_a_cutover_that_times_out_gives_the_source_its_writes_back() {
-    let cluster = Cluster::start(Options::default());
-    let ([path], traffic) = (cluster.paths_in(1), Traffic::start(&cluster));
-    for step in ["freeze", "barrier", "drain", "seal", "confirm"] {
-        let copied = cluster.arm("control", "copying.after");
-        let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "");
-        copied.wait();
-        let (stalled, next_attempt) = (cluster.arm("control", step), cluster.arm("control", "log"));
-        drop(copied);
-        next_attempt.wait();
-        assert!(cluster.events("ring_changed").iter().any(|event| event["operation"] == id
-            && event["message"].as_str().unwrap().contains(&format!("waited 2s, at `{step}`"))));
-        assert_eq!(cluster.data().put(&path, "1").header("ringway-pnode").unwrap(), "b");
-        drop((stalled, next_attempt));
-        cluster.wait(id, "done");
         cluster.verify();
         cluster.reach(&cluster.topology(&[1.0, 1.0]));
     }

@@ -19,9 +19,9 @@ fn cut_off(cluster: &Cluster, relay: &Relay) {
 }
 
 #[test]
-fn a_stale_proxy_reads_nothing_stale_and_loses_no_write_even_during_the_purge() {
+fn a_stale_proxy_follows_a_move_and_reads_nothing_stale_even_during_the_purge() {
     let mut cluster = Cluster::start(Options::default());
-    let relay = add_remote_proxy(&mut cluster, "200ms");
+    let relay = add_remote_proxy(&mut cluster, "5s");
     let ([unmoved], [moved], stale) = (cluster.paths_in(0), cluster.paths_in(1), &cluster.proxies[1].http);
     stale.put(&moved, "1").is(201);
     relay.set(Link::Cut);
@@ -35,27 +35,29 @@ fn a_stale_proxy_reads_nothing_stale_and_loses_no_write_even_during_the_purge() 
 
     cluster.data().put(&moved, "2").is(200);
     assert_eq!(cluster.rows_on("b"), 1);
-    for reply in [
-        stale.get(&moved),
-        stale.put(&moved, "3"),
-        stale.delete(&moved),
-        stale.get("/t/buckets/v/objects"),
-        stale.get("/t/buckets"),
-    ] {
-        reply.fails(503, "pnode_unavailable");
-    }
+    assert_eq!(stale.get(&moved).is(200).text(), "2");
+    stale.delete(&moved).is(204);
+    assert_eq!(stale.get("/t/buckets").is(200).json()["buckets"], json!([]));
+    assert_eq!(stale.put(&moved, "3").is(201).header("ringway-pnode").unwrap(), "a");
     drop(purge);
     until("the purge is over", || cluster.rows_on("b") == 0);
-    stale.get(&moved).is(503);
     stale.put(&unmoved, "1").is(201);
+    assert_eq!(stale.get("/t/buckets/v/objects").is(200).json()["objects"].as_array().unwrap().len(), 2);
+
+    cluster.reach(&cluster.topology(&[1.0, 1.0]));
+    cluster.data().put(&moved, "4").is(200);
+    assert_eq!(
+        (stale.get(&moved).is(200).text(), stale.get("/status").json()["ring_version"].clone()),
+        ("4".into(), json!(1))
+    );
     relay.set(Link::Open);
-    eventually("the proxy catches up", || stale.get(&moved), |reply| reply.text() == "2");
+    until("the proxy catches up", || stale.get("/status").json()["ring_version"] == cluster.ring()["version"]);
     cluster.verify();
 }
 
 #[test]
 fn a_stale_proxy_holds_requests_until_it_hears_and_is_right_across_split_and_merge() {
-    let mut cluster = Cluster::start(Options { vnodes: 4, ..Options::default() });
+    let mut cluster = Cluster::start(Options { vnodes: 4, shards: 3, ..Options::default() });
     let relay = add_remote_proxy(&mut cluster, "1h");
     let ([moved], stale) = (cluster.paths_in(3), &cluster.proxies[1].http);
     let traffic = Traffic::start(&cluster);
@@ -65,12 +67,13 @@ fn a_stale_proxy_holds_requests_until_it_hears_and_is_right_across_split_and_mer
     traffic.flow();
     assert_eq!(stale.get("/status").json()["ring_version"], 1);
 
-    cluster.reach(&cluster.topology(&[1.0, 0.0]));
+    // It cannot follow a move to a pnode that it has not heard of.
+    cluster.reach(&cluster.topology(&[0.0, 0.0, 1.0]));
     thread::scope(|scope| {
         let write = scope.spawn(|| stale.put(&moved, "1"));
         until("the write is held", || stale.get("/status").json()["held_writes"] != 0);
         relay.set(Link::Open);
-        assert_eq!(write.join().unwrap().is(201).header("ringway-pnode").unwrap(), "a");
+        assert_eq!(write.join().unwrap().is(201).header("ringway-pnode").unwrap(), "c");
     });
     traffic.stop().flawless();
 }

@@ -229,3 +229,34 @@ fn a_new_field_is_refused_by_name_while_a_manager_of_protocol_1_would_drop_it() 
     cluster.reach(&topology);
     assert_eq!(cluster.api().get("/v1/rings/default/topology").json()["max_rewind"], "5s");
 }
+
+#[test]
+fn a_plan_shows_bytes_on_disk_and_one_that_would_overfill_a_pnode_is_refused() {
+    let cluster = Cluster::start(Options { vnodes: 16, ..Options::default() });
+    cluster.load(20_000);
+    let with_capacity = |weights: &[f64], capacity: u64| {
+        let mut topology = cluster.topology(weights);
+        topology["pnodes"][0]["capacity"] = format!("{}kB", capacity / 1000).into();
+        topology
+    };
+    let plan =
+        |topology: &serde_json::Value| cluster.api().post("/v1/rings/default/plan", topology.clone()).is(200).json();
+    let planned = plan(&cluster.topology(&[1.0, 0.0]));
+    let [before, peak] =
+        ["before", "peak"].map(|when| planned["pnodes"][0][format!("disk_bytes_{when}")].as_u64().unwrap());
+    assert!(planned["pnodes"][1]["disk_bytes_after"].as_u64().unwrap() < before / 3, "{planned}");
+
+    let overfull = with_capacity(&[1.0, 0.0], peak);
+    assert!(plan(&overfull)["problems"][0].as_str().unwrap().contains("pnode a: it would hold about"));
+    assert!(
+        cluster.put_topology("default", &overfull, "").fails(422, "preflight_failed").contains("90% of its capacity")
+    );
+    assert_eq!(plan(&with_capacity(&[1.0, 2.0], before / 2))["problems"], json!([]), "a full pnode may be relieved");
+
+    let file = cluster.file("roomy.json", with_capacity(&[1.0, 0.0], 2 * peak).to_string());
+    let shown = cluster.run(&["apply", &file, "--yes"]).ok();
+    assert!(shown.contains("pnode a has a capacity of") && shown.contains("PEAK"), "{shown}");
+    let sql = "SELECT pg_total_relation_size('objects')";
+    let actual = cluster.servers[0].client("a").query_one(sql, &[]).unwrap().get::<_, i64>(0) as f64;
+    assert!((0.8..1.25).contains(&(actual / peak as f64)), "{actual} against {peak}");
+}

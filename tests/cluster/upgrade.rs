@@ -1,6 +1,6 @@
 //! Processes of the last release and of this one, together. `make upgrade` builds that release, and runs these.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -22,20 +22,74 @@ fn upgrade(process: &mut Process) {
     process.use_program(&RINGWAY).start();
 }
 
+/// A new manager starts no copy between old shards, and says so.
+fn stops_or_waits(cluster: &Cluster, id: u64) -> Value {
+    let has_stopped = |operation: &Value| {
+        let waits = operation["detail"].as_str().is_some_and(|detail| detail.contains("has a shard of protocol 1"));
+        waits || operation["state"] == "paused" || operation["state"] == "done"
+    };
+    eventually("the move stops, or waits for an upgrade", || cluster.operation(id), has_stopped)["state"].clone()
+}
+
+#[test]
+#[ignore = "`make upgrade` runs it"]
+fn an_old_proxy_is_served_by_handoffs_and_keeps_the_budget() {
+    let mut cluster = released_cluster();
+    cluster.controls.iter_mut().chain(&mut cluster.shards).for_each(upgrade);
+    let traffic = Traffic::start(&cluster);
+    let stalled = cluster.arm("a", "tail");
+    let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "");
+    until("the wave has turned back", || cluster.rollbacks() > 0);
+    assert!(cluster.run(&["ring", "history"]).ok().contains("in a proxy that needs upgrading"));
+    drop(stalled);
+    cluster.wait(id, "done");
+    cluster.reach(&cluster.topology(&[0.0, 1.0]));
+    traffic.stop().flawless();
+    cluster.verify();
+}
+
+#[test]
+#[ignore = "`make upgrade` runs it"]
+fn an_old_manager_cannot_undo_a_handoff() {
+    let mut cluster = released_cluster();
+    cluster.controls[1].stop();
+    cluster.controls[..1].iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies).for_each(upgrade);
+    let traffic = Traffic::start(&cluster);
+    let opened = cluster.arm("control", "armed.after");
+    let id = cluster.begin(&cluster.topology(&[1.0, 0.0]), "");
+    opened.wait();
+    cluster.controls[0].kill();
+    drop(opened);
+    cluster.controls[1].start();
+    until("the old manager has been refused", || cluster.controls[1].log().contains("is in a handoff"));
+    traffic.flow();
+    upgrade(&mut cluster.controls[1]);
+    cluster.wait(id, "done");
+    traffic.stop().flawless();
+    assert_eq!(cluster.rollbacks(), 0);
+    cluster.verify();
+}
+
 #[test]
 #[ignore = "`make upgrade` runs it"]
 fn a_cluster_upgrades_one_process_at_a_time_in_any_order_in_the_middle_of_moves() {
     for order in [[0, 1, 2, 3, 4], [4, 3, 2, 1, 0], [2, 0, 4, 3, 1], [1, 3, 0, 4, 2]] {
         let mut cluster = released_cluster();
         let traffic = Traffic::start(&cluster);
+        let mut waiting = None;
         for (step, next) in order.into_iter().enumerate() {
-            let weights = [[1.0, 0.0], [0.0, 1.0]][step % 2];
-            let id = cluster.stop_at(&weights, ["copying", "moving", "committed"][(step + order[0]) % 3]);
+            let weights = if cluster.vnodes("pnode")[0] == "a" { [0.0, 1.0] } else { [1.0, 0.0] };
+            let pause_at = ["copying", "moving", "committed"][(step + order[0]) % 3];
+            let id =
+                waiting.unwrap_or_else(|| cluster.begin(&cluster.topology(&weights), &format!("pause_at={pause_at}")));
+            stops_or_waits(&cluster, id);
             let processes = cluster.controls.iter_mut().chain(&mut cluster.shards).chain(&mut cluster.proxies);
             upgrade(processes.into_iter().nth(next).unwrap());
-            cluster.resume(id);
+            cluster.order(id, "resume");
+            waiting = (stops_or_waits(&cluster, id) != "done").then_some(id);
             traffic.flow();
         }
+        waiting.into_iter().for_each(|id| _ = cluster.wait(id, "done"));
         traffic.stop().correct();
         assert_eq!(cluster.dump().matches("\"bulk\"").count(), 500, "{order:?}");
         cluster.verify();

@@ -460,6 +460,12 @@ impl Cluster {
             .collect()
     }
 
+    /// How many waves have been rolled back.
+    pub fn rollbacks(&self) -> usize {
+        let is_rollback = |event: &&Value| event["message"].as_str().unwrap().starts_with("rolling_back");
+        self.events("ring_changed").iter().filter(is_rollback).count()
+    }
+
     /// The paths of objects that belong to a vnode.
     pub fn paths_in<const N: usize>(&self, vnode: u64) -> [String; N] {
         let inside = |number: &u32| {

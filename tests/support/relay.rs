@@ -3,7 +3,10 @@
 use std::{
     io::{Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     thread::{sleep, spawn},
     time::Duration,
 };
@@ -18,6 +21,10 @@ pub enum Link {
     /// Requests arrive, and answers wait.
     OneWay,
     Slow,
+    /// Each answer begins so many milliseconds late.
+    Late(u64),
+    /// All answers share so many bytes a second.
+    Narrow(u32),
     /// Requests arrive, and the relay answers 503 in the server's place.
     Impostor,
     Gone,
@@ -37,9 +44,18 @@ fn refusal() -> String {
     format!("HTTP/1.1 503 X\r\nretry-after: 1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }
 
-fn pump(mut from: TcpStream, mut to: TcpStream, link: &Mutex<Link>, is_answer: bool) {
+/// `has_asked` is the connection's, and `line` is held while bytes cross a narrow link.
+fn pump(
+    mut from: TcpStream,
+    mut to: TcpStream,
+    link: &Mutex<Link>,
+    is_answer: bool,
+    has_asked: &AtomicBool,
+    line: &Mutex<()>,
+) {
     let mut buffer = vec![0; 1 << 16];
     'open: while let Ok(count @ 1..) = from.read(&mut buffer) {
+        let begins_answer = has_asked.swap(!is_answer, Relaxed) && is_answer;
         loop {
             let now = *link.lock().unwrap();
             match now {
@@ -51,7 +67,12 @@ fn pump(mut from: TcpStream, mut to: TcpStream, link: &Mutex<Link>, is_answer: b
                     _ = to.write_all(refusal().as_bytes());
                     break 'open;
                 }
-                Link::Open | Link::OneWay | Link::Impostor => break,
+                Link::Late(millis) if begins_answer => break sleep(Duration::from_millis(millis)),
+                Link::Narrow(rate) if is_answer && count > 1500 => {
+                    let _turn = line.lock().unwrap();
+                    break sleep(Duration::from_secs_f64(count as f64 / f64::from(rate)));
+                }
+                Link::Open | Link::OneWay | Link::Impostor | Link::Late(_) | Link::Narrow(_) => break,
             }
         }
         if to.write_all(&buffer[..count]).is_err() {
@@ -67,15 +88,17 @@ impl Relay {
             (TcpListener::bind(address).unwrap(), Arc::new(Mutex::new(Link::Open)), target.to_owned());
         let relay = Self { address: address.into(), link: Arc::clone(&link), open: Arc::default() };
         let open = Arc::downgrade(&relay.open);
+        let line = Arc::<Mutex<()>>::default();
         spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| *link.lock().unwrap() != Link::Gone) {
                 let Ok(server) = TcpStream::connect(&target) else { continue };
+                let has_asked = Arc::<AtomicBool>::default();
                 for (from, to, is_answer) in [(&client, &server, false), (&server, &client, true)] {
                     let (from, to, link) = (from.try_clone().unwrap(), to.try_clone().unwrap(), Arc::clone(&link));
                     _ = to.set_nodelay(true);
-                    let open = open.upgrade();
+                    let (open, has_asked, line) = (open.upgrade(), Arc::clone(&has_asked), Arc::clone(&line));
                     spawn(move || {
-                        pump(from, to, &link, is_answer);
+                        pump(from, to, &link, is_answer, &has_asked, &line);
                         drop(open);
                     });
                 }

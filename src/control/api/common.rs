@@ -1,6 +1,6 @@
 //! What control's routes share: their types, their query for a change, and the answer to one.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use axum::extract::State;
 use http::StatusCode;
@@ -10,7 +10,11 @@ use utoipa::IntoParams;
 use crate::{
     control::{
         context::Control,
-        store::{moves, operations, rings::Author},
+        store::{
+            moves,
+            operations::{self, Record},
+            rings::Author,
+        },
     },
     protocol::{
         ApiError, Code,
@@ -90,10 +94,25 @@ pub async fn document(
 ) -> Result<Operation, ApiError> {
     let snapshot = control.database.snapshot().await?;
     let limit = limit.unwrap_or(1000).min(100_000) as usize;
-    let mut shown = operations::get(&snapshot, id).await?.shown;
+    let Record { mut shown, checkpoint, .. } = operations::get(&snapshot, id).await?;
     shown.moves = moves::page(&snapshot, id, after, limit as i64 + 1).await?;
     let has_more = shown.moves.len() > limit;
     shown.moves.truncate(limit);
     shown.next_moves_after = shown.moves.last().filter(|_| has_more).map(|last| last.vnode);
+    drop(snapshot);
+
+    let mut under_way = HashMap::new();
+    if let Some(wave) = checkpoint.wave.filter(|_| limit > 0)
+        && let Ok((_, ring)) = control.ring(&shown.ring).await
+    {
+        under_way.extend(wave.vnodes(&ring).map(|(_, vnode)| (vnode.entry.id, wave.phase)));
+    }
+    for step in shown.moves.iter_mut().filter(|step| step.phase == Phase::Pending) {
+        step.phase = match (under_way.get(&step.vnode), shown.state.is_finished()) {
+            (phase, false) => phase.copied().unwrap_or(Phase::Pending),
+            (Some(Phase::Committed | Phase::Writable), true) => Phase::Done,
+            (_, true) => Phase::Cancelled,
+        };
+    }
     Ok(shown)
 }

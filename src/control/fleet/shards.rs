@@ -79,6 +79,10 @@ impl Shards {
         }
     }
 
+    pub async fn record_serial(&self, pnode: &str, serial: u64) -> Result<(), ApiError> {
+        self.control.ledger.confirm_serial(&self.expected(pnode).database_id, serial).await
+    }
+
     async fn direct(
         &self,
         pnode: &str,

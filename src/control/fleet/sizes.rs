@@ -25,6 +25,8 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Samples {
     pub rows: Vec<(Point, Size)>,
+    /// The bytes on disk that each of those stands for.
+    pub stored: Vec<f64>,
     pub disks: HashMap<String, DiskUse>,
     pub unmeasured: Vec<String>,
 }
@@ -39,15 +41,18 @@ pub async fn sample(control: &Control, ring: &Ring) -> Samples {
     let mut samples = Samples::default();
     for (slot, answer) in stream::iter(asks).buffered(AT_ONCE).collect::<Vec<_>>().await {
         let name = ring.pnodes()[ring.index_of(slot)].name.clone();
-        let Ok(Sample { weight, rows, disk }) = answer else {
+        let Ok(Sample { weight, rows, stored, disk }) = answer else {
             samples.unmeasured.push(name);
             continue;
         };
         samples.disks.extend(disk.map(|disk| (name, disk)));
-        let own = rows.into_iter().filter(|(point, _)| ring.locate_point(Point(*point)).entry.slot == slot);
-        samples.rows.extend(own.map(|(point, bytes)| {
-            (Point(point), Size { rows: weight, bytes: weight * f64::from(bytes), requests_per_second: 0.0 })
-        }));
+        for (at, (point, bytes)) in rows.into_iter().enumerate() {
+            if ring.locate_point(Point(point)).entry.slot == slot {
+                let size = Size { rows: weight, bytes: weight * f64::from(bytes), requests_per_second: 0.0 };
+                samples.rows.push((Point(point), size));
+                samples.stored.push(weight * f64::from(stored.get(at).copied().unwrap_or(bytes)));
+            }
+        }
     }
     samples
 }

@@ -1,11 +1,15 @@
 //! One manager's ownership of one operation. Everything that it writes is conditional on the epoch and
 //! the turn that it last saw, so once it has been replaced it can record nothing.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
-use super::meter::{Meter, Pace};
+use super::{meter::Meter, pace::Pace};
 use crate::{
     control::{
         context::Control,
@@ -38,6 +42,10 @@ pub struct Job {
     pub tuning: Tuning,
     pub pace: Pace,
     pub meter: Meter,
+    /// Those that a barrier has gone on without. The next does not wait for them.
+    pub late_proxies: Mutex<BTreeSet<String>>,
+    /// How long to give the `/status` of each that has needed more than the usual.
+    pub slow_proxies: Mutex<BTreeMap<String, Duration>>,
     record: Mutex<Record>,
 }
 
@@ -62,6 +70,8 @@ impl Job {
             tuning: shown.tuning,
             pace: Pace::new(shown.tuning.max_rows_per_second),
             meter: Meter::new(shown.progress.clone(), shown.detail.clone()),
+            late_proxies: Mutex::default(),
+            slow_proxies: Mutex::default(),
             record: Mutex::new(record),
         })
     }

@@ -1,52 +1,11 @@
-//! An operation's pace, and what it shows of its progress.
+//! What an operation shows of its progress.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::protocol::operation::{Phase, Progress};
-
-const DEFAULT_ROWS_PER_SECOND: u32 = 5000;
-const MAX_CHUNK_ROWS: u32 = 4000;
-
-pub struct Pace {
-    /// 0 is no limit.
-    rows_per_second: u32,
-    paid_until: Mutex<Instant>,
-}
-
-impl Pace {
-    pub fn new(rows_per_second: Option<u32>) -> Self {
-        Self {
-            rows_per_second: rows_per_second.unwrap_or(DEFAULT_ROWS_PER_SECOND),
-            paid_until: Mutex::new(Instant::now()),
-        }
-    }
-
-    /// Small chunks keep a paced copy from being felt as bursts.
-    pub fn chunk_rows(&self) -> u32 {
-        if self.rows_per_second == 0 {
-            MAX_CHUNK_ROWS
-        } else {
-            (self.rows_per_second / 100).clamp(self.rows_per_second.min(10), MAX_CHUNK_ROWS)
-        }
-    }
-
-    pub async fn spend(&self, rows: u32) {
-        if self.rows_per_second == 0 {
-            return;
-        }
-        let until = {
-            // The time that the work itself took counts, but idle time earns no burst.
-            let mut paid_until = self.paid_until.lock();
-            let cost = Duration::from_secs_f64(f64::from(rows) / f64::from(self.rows_per_second));
-            *paid_until = (*paid_until + cost).max(Instant::now());
-            *paid_until
-        };
-        tokio::time::sleep_until(until).await;
-    }
-}
 
 struct Reading {
     progress: Progress,

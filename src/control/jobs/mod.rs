@@ -3,10 +3,12 @@
 
 mod barrier;
 mod bulk;
+pub mod governor;
 pub mod job;
 mod lifecycle;
 mod meter;
 pub mod moves;
+mod pace;
 mod ranges;
 mod recover;
 mod topology;

@@ -11,6 +11,7 @@ use crate::{
             shards::{INSPECT_TIMEOUT, Shards},
         },
         rules::{
+            copies::opened_handoffs,
             fault::{Fault, Stop},
             operation::{Checkpoint, Stage},
             transitions::to_owners,
@@ -22,6 +23,7 @@ use crate::{
         operation::HoldCode,
         shard::Change,
     },
+    sabotage::{self, Safeguard},
 };
 
 pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result<String, Stop> {
@@ -40,6 +42,9 @@ pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result
             };
             abandoned::quarantine_abandoned(&job.control, &job.ring_id).await?;
             shards.direct_all(version, shards.to_each(enrol)).await?;
+            if !sabotage::removed(Safeguard::DisarmToRecover) {
+                end_handoffs(job, &shards, version).await?;
+            }
             // Rows that are kept at all are purged by the patrol, once their owner's standbys have them.
             close(&shards, &*job.ring().await?, version, topology.purge_after_seconds().max(1)).await?;
             let change = job.begin_on_ring().await?;
@@ -53,6 +58,28 @@ pub async fn run(job: &Job, version: RingVersion, accepted: &[String]) -> Result
     }
     barrier::reach(job, version.max(job.checkpoint().version)).await?;
     Ok("the ring is recovered".into())
+}
+
+/// A handoff needs no manager, so one may have opened since the recovered ring was worked out. Its
+/// target has taken writes, and keeps the range.
+async fn end_handoffs(job: &Job, shards: &Shards, version: RingVersion) -> Result<(), Stop> {
+    let ring = job.ring().await?;
+    let mut fences = BTreeMap::new();
+    for pnode in ring.pnodes() {
+        if shards.look_at(&pnode.name, INSPECT_TIMEOUT).await?.protocol >= 2 {
+            shards.direct_all(version, [(pnode.name.clone(), Change::Disarm)]).await?;
+        }
+    }
+    for pnode in ring.pnodes() {
+        fences.insert(pnode.slot, shards.look_at(&pnode.name, INSPECT_TIMEOUT).await?.fence);
+    }
+    let upserts = opened_handoffs(&ring, &fences);
+    if !upserts.is_empty() {
+        let edit = Edit { upserts, ..Edit::default() };
+        job.commit_version(job.begin_on_ring().await?, edit, "following a handoff that had opened", job.checkpoint())
+            .await?;
+    }
+    Ok(())
 }
 
 async fn close(shards: &Shards, ring: &Ring, version: RingVersion, after_seconds: u64) -> Result<(), Fault> {

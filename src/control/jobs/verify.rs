@@ -51,6 +51,8 @@ pub async fn run(job: &Job) -> Result<String, Stop> {
                 to: shard.address.clone(),
                 range: PointRange { start, end: Point::MAX },
                 max_rows: job.pace.chunk_rows().saturating_mul(4),
+                max_bytes: crate::protocol::shard::MAX_CHUNK_BYTES,
+                from: None,
                 copy: None,
                 frozen: false,
             };

@@ -9,7 +9,7 @@ use crate::{
     control::{
         context::Control,
         fleet::restored,
-        jobs::{self, job::Job},
+        jobs::{self, governor, job::Job},
         rules::{
             fault::{Fault, Stop},
             findings::ring_flag,
@@ -24,6 +24,9 @@ use crate::{
 };
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
+const ROLLBACKS_BEFORE_RESTING: u32 = 3;
+const FIRST_REST: Duration = Duration::from_secs(4);
+const LONGEST_REST: Duration = Duration::from_secs(120);
 
 pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
     let new_backoff = || Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
@@ -37,7 +40,11 @@ pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
             Err(error) => Err(error.into()),
             Ok(Some(job)) => {
                 let job = Arc::new(job);
+                let rollbacks = job.meter.progress().rollbacks;
                 let outcome = attempt(&job, std::mem::take(&mut first)).await;
+                if outcome.is_err() && job.meter.progress().rollbacks > rollbacks {
+                    rest_after_rollback(&job).await;
+                }
                 if std::mem::replace(&mut moves_done, job.meter.progress().moves_done) < moves_done {
                     backoff = new_backoff();
                 }
@@ -50,6 +57,20 @@ pub async fn run(control: Arc<Control>, id: OperationId, epoch: i64) {
         }
         backoff.wait().await;
     }
+}
+
+/// Each attempt copies its wave again, which loads the very shards that are in trouble.
+async fn rest_after_rollback(job: &Job) {
+    let Progress { rollbacks, rollback_cause, .. } = job.meter.progress();
+    let Some(doublings) = rollbacks.checked_sub(ROLLBACKS_BEFORE_RESTING) else { return };
+    let rest = (FIRST_REST * (1 << doublings.min(10))).min(LONGEST_REST);
+    job.meter.say(format!(
+        "backing off for {} after {rollbacks} rollbacks in a row, the last because {}",
+        humantime::format_duration(rest),
+        rollback_cause.unwrap_or_default()
+    ));
+    _ = publish(job, false).await;
+    tokio::time::sleep(rest).await;
 }
 
 async fn take_up(control: &Arc<Control>, id: OperationId, epoch: i64) -> Result<Option<Job>, ApiError> {
@@ -73,6 +94,8 @@ async fn attempt(job: &Arc<Job>, first: bool) -> Result<(), Fault> {
     let result = {
         // A task of its own, since it may wait for a lock that the work holds.
         let _reporter = AbortOnDropHandle::new(tokio::spawn(report(Arc::clone(job))));
+        let governed = Arc::clone(job);
+        let _governor = AbortOnDropHandle::new(tokio::spawn(async move { governor::govern(&governed).await }));
         work.await
     };
     let stopped = match result {

@@ -23,12 +23,13 @@ async fn assign(control: &Control, waited_enough: bool) -> Result<bool, ApiError
     let db = control.database.connect().await?;
     let group = &control.settings.group;
     let managers = sessions::managers(&db).await?;
-    let colleagues: Vec<_> =
-        managers.iter().filter(|manager| manager.group == *group).map(|manager| manager.id.as_str()).collect();
+    let colleagues: Vec<_> = managers.iter().filter(|manager| manager.group == *group).collect();
     if colleagues.len() < control.settings.min_managers && !waited_enough {
         return Ok(false);
     }
-    for (operation, owner) in spread(&sessions::owners(&db, group).await?, &colleagues) {
+    // One of protocol 1 could not finish a handoff.
+    let able: Vec<_> = colleagues.iter().filter(|manager| manager.protocol >= 2).map(|manager| &*manager.id).collect();
+    for (operation, owner) in spread(&sessions::owners(&db, group).await?, &able) {
         sessions::assign(&db, &control.incarnation, operation, owner).await?;
     }
     Ok(true)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::{
-    placement::{Point, PointRange, Slot},
+    placement::{Entry, Point, PointRange, Ring, Slot},
     protocol::fence::{Fence, RangeState, RangeStatus},
 };
 
@@ -22,10 +22,16 @@ fn best_at(fences: &BTreeMap<Slot, Fence>, point: Point) -> Option<(Slot, RangeS
         .map(|(slot, fence)| (*slot, *fence.at(point)))
         .filter(|(_, it)| it.state.is_whole())
         .collect_vec();
-    // A sealed copy may not have been confirmed, and its frozen source has all that it can have.
-    let is_outranked = |sealed: &RangeStatus| {
-        sealed.state == RangeState::Sealed
-            && whole.iter().any(|(_, source)| source.state == RangeState::Frozen && source.copy == sealed.copy)
+    // Both ends of one copy may have one version. The source has all that a sealed target can have, and
+    // a target that has opened has all that its source has.
+    let rank = |it: &RangeStatus| match it.state {
+        RangeState::Sealed => Some(0),
+        RangeState::Logging | RangeState::Frozen | RangeState::Released => Some(1),
+        _ => it.is_newly_opened().then_some(2),
+    };
+    let is_outranked = |it: &RangeStatus| {
+        let same_copy = whole.iter().filter(|(_, other)| it.copy.is_some() && other.copy == it.copy);
+        rank(it).is_some() && same_copy.map(|(_, other)| rank(other)).max().flatten() > rank(it)
     };
     whole
         .iter()
@@ -48,4 +54,13 @@ pub fn within(stretches: &[Stretch], range: PointRange) -> impl Iterator<Item = 
     stretches[stretches.partition_point(|stretch| stretch.range.end < range.start)..]
         .iter()
         .map_while(move |stretch| Some(Stretch { range: stretch.range.intersect(range)?, ..*stretch }))
+}
+
+/// The entries that change if the ring follows the handoffs that have opened without it.
+pub fn opened_handoffs(ring: &Ring, fences: &BTreeMap<Slot, Fence>) -> Vec<Entry> {
+    let opened = best_copies(fences)
+        .into_iter()
+        .filter_map(|stretch| Some((stretch.range, stretch.best.filter(|(_, status)| status.is_newly_opened())?.0)));
+    let vnodes = opened.flat_map(|(range, slot)| ring.vnodes_in(range).map(move |vnode| (vnode.entry, slot)));
+    vnodes.filter(|(entry, slot)| entry.slot != *slot).map(|(entry, slot)| Entry { slot, ..entry }).dedup().collect()
 }

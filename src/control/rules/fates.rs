@@ -7,8 +7,11 @@ use itertools::Itertools;
 
 use super::copies::{best_copies, within};
 use crate::{
-    placement::{Entry, PointRange, Ring, RingVersion, Slot, Transit, VnodeId, join_adjacent},
-    protocol::{fence::Fence, ring::RecoveredRange},
+    placement::{Entry, PointRange, Ring, RingVersion, Slot, Transit, Vnode, VnodeId, join_adjacent},
+    protocol::{
+        fence::{Fence, RangeState},
+        ring::RecoveredRange,
+    },
 };
 
 /// Of a vnode, or of a part of one.
@@ -22,7 +25,15 @@ pub struct Fate {
 /// `fences` has the lost pnode's own only if its database is adopted. `None` if nothing can take the points.
 pub fn decide(ring: &Ring, lost: Slot, fences: &BTreeMap<Slot, Fence>) -> Option<Vec<Fate>> {
     let copies = best_copies(fences);
-    let parts = ring.vnodes().filter(|vnode| vnode.entry.slot == lost).flat_map(|vnode| within(&copies, vnode.range));
+    // A source may have released a vnode that the ring still gives it, and its target may be what was lost.
+    let is_released = |vnode: &Vnode| {
+        let fence = fences.get(&vnode.entry.slot).filter(|_| vnode.entry.transit == Transit::Moving);
+        fence.is_some_and(|fence| fence.within(vnode.range).all(|it| it.status.state == RangeState::Released))
+    };
+    let parts = ring
+        .vnodes()
+        .filter(|vnode| vnode.entry.slot == lost || is_released(vnode))
+        .flat_map(|vnode| within(&copies, vnode.range));
     let mut fates = parts
         .map(|part| Fate {
             range: part.range,
@@ -49,7 +60,7 @@ pub fn decide(ring: &Ring, lost: Slot, fences: &BTreeMap<Slot, Fence>) -> Option
 }
 
 /// The entries that change: the lost pnode's, and those of any move that was under way.
-pub fn upserts(ring: &Ring, lost: Slot, fates: &[Fate], first_free: VnodeId) -> Vec<Entry> {
+pub fn upserts(ring: &Ring, fates: &[Fate], first_free: VnodeId) -> Vec<Entry> {
     let mut fresh = first_free.0..;
     let owners = fates
         .iter()
@@ -59,7 +70,8 @@ pub fn upserts(ring: &Ring, lost: Slot, fates: &[Fate], first_free: VnodeId) -> 
         let id = if entry.start == fate.range.start { entry.id } else { VnodeId(fresh.next().unwrap_or_default()) };
         Entry { start: fate.range.start, id, slot: fate.to, ..entry }
     });
-    let moving = ring.entries().filter(|entry| entry.slot != lost && entry.transit != Transit::Settled).copied();
+    let has_fate = |entry: &Entry| fates.binary_search_by_key(&entry.start, |fate| fate.range.start).is_ok();
+    let moving = ring.entries().filter(|entry| entry.transit != Transit::Settled && !has_fate(entry)).copied();
     given.merge_by(moving, |a, b| a.start < b.start).map(|entry| Entry { transit: Transit::Settled, ..entry }).collect()
 }
 

@@ -29,6 +29,16 @@ impl Fault {
         Self { spoils_copy: true, ..Self::transient(message) }
     }
 
+    pub fn lost_commits(source: &str, target: &str, what: impl std::fmt::Display) -> Self {
+        let cause = format!("the database of pnode {target} has lost commits, or that of {source} has failed over");
+        Self::lost_copy(format!("{cause}, so {what} is copied again")).on(target)
+    }
+
+    pub fn rows_differ(source: &str, target: &str, place: impl std::fmt::Display) -> Self {
+        let message = format!("pnodes {source} and {target} hold different rows in {place}");
+        Self::permanent(HoldCode::ComparisonFailed, message).on(target)
+    }
+
     pub fn permanent(code: HoldCode, message: impl Into<String>) -> Self {
         Self { hold: Some(code), ..Self::transient(message) }
     }

@@ -15,6 +15,7 @@ pub mod pulse;
 mod pulse_histories;
 pub mod rebuild;
 pub mod step;
+pub mod throttle;
 pub mod transitions;
 pub mod watch;
 pub mod wave;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{
     fault::Fault,
     operation::StopRequest,
-    wave::{Leg, Side, Wave},
+    wave::{HandoffStage, Leg, Pair, Side, Wave},
 };
 use crate::{
     protocol::{
@@ -33,10 +33,12 @@ pub enum Task {
     Transfer,
     Recompare,
     Freeze,
-    /// Take the last of the backlog.
-    Drain,
-    Seal,
-    Confirm,
+    ArmSources,
+    ArmTargets,
+    /// Wait until every target has opened.
+    Handoff,
+    /// Reopen each source, or find that it has released.
+    Disarm,
     Adopt,
     Release,
     Open,
@@ -44,8 +46,6 @@ pub enum Task {
     Reopen,
     Discard,
     Barrier,
-    /// A barrier that gives up soon, because writes are waiting and the fence makes it safe.
-    BriefBarrier,
     #[strum(to_string = "webhook_{0}")]
     Hook(Hook),
 }
@@ -74,16 +74,17 @@ impl Task {
             }
             Self::Reopen => tell(Side::Source, Command::Reopen),
             Self::Receive => Effect::Fence(wave.orders(Side::Target, |leg| Command::Receive(leg.mode))),
-            Self::Seal => tell(Side::Target, Command::Seal),
+
             Self::Adopt => tell(Side::Target, Command::Adopt),
             Self::Open => tell(Side::Target, Command::Open),
             Self::Discard => tell(Side::Target, Command::Discard),
             Self::Transfer => Effect::Copy(CopyTask::Transfer),
             Self::Recompare => Effect::Copy(CopyTask::Recompare),
-            Self::Drain => Effect::Copy(CopyTask::Drain),
-            Self::Confirm => Effect::Copy(CopyTask::Confirm),
+            Self::ArmSources => Effect::Arm(Side::Source),
+            Self::ArmTargets => Effect::Arm(Side::Target),
+            Self::Handoff => Effect::AwaitOpening,
+            Self::Disarm => Effect::Disarm,
             Self::Barrier => Effect::Barrier,
-            Self::BriefBarrier => Effect::BriefBarrier,
             Self::Hook(hook) => Effect::Hook(hook),
         }
     }
@@ -93,8 +94,10 @@ pub enum Effect {
     /// Commands for each pnode's fence.
     Fence(BTreeMap<String, Vec<RangeCommand>>),
     Copy(CopyTask),
+    Arm(Side),
+    AwaitOpening,
+    Disarm,
     Barrier,
-    BriefBarrier,
     Hook(Hook),
 }
 
@@ -103,27 +106,29 @@ pub enum Effect {
 pub enum CopyTask {
     Transfer,
     Recompare,
-    Drain,
-    Confirm,
 }
 
 /// What a phase does, in order. A wave that has stood paused is compared whole once more.
 pub fn script(mover: Mover, wave: &Wave) -> &'static [Task] {
     use {self::Hook as H, Task::*};
-    let unreleased = sabotage::removed(Safeguard::Release);
     match (mover, wave.phase) {
         (_, Phase::Pending | Phase::Done | Phase::Cancelled) => &[],
-        (Mover::Shards, Phase::Copying) if wave.paused_at.is_some() => {
-            &[Log, Receive, Transfer, Recompare, Barrier, Transfer]
-        }
-        (Mover::Shards, Phase::Copying) => &[Log, Receive, Transfer, Barrier, Transfer],
-        (Mover::Shards, Phase::ReadOnly) => &[Freeze, Barrier],
-        (Mover::Shards, Phase::Moving) if wave.paused_at > Some(Phase::Copying) => &[Drain, Seal, Recompare, Confirm],
-        (Mover::Shards, Phase::Moving) => &[Drain, Seal, Confirm],
-        (Mover::Shards, Phase::Committed) if unreleased => &[Adopt, BriefBarrier],
-        (Mover::Shards, Phase::Committed) => &[Adopt, BriefBarrier, Release],
-        (Mover::Shards, Phase::Writable) if unreleased => &[Open, BriefBarrier, Release, Purge],
-        (Mover::Shards, Phase::Writable) => &[Open, BriefBarrier, Purge],
+        (Mover::Shards, Phase::Copying) if wave.paused_at.is_some() => &[Log, Receive, Transfer, Recompare, Barrier],
+        (Mover::Shards, Phase::Copying) => &[Log, Receive, Transfer, Barrier],
+        (Mover::Shards, Phase::ReadOnly) if wave.freezes => &[Freeze, Barrier],
+        (Mover::Shards, Phase::ReadOnly) => &[Barrier],
+        (Mover::Shards, Phase::Moving) => match wave.stage() {
+            None if wave.paused_at > Some(Phase::Copying) => &[Freeze, Barrier, Transfer, Recompare],
+            None if wave.freezes => &[Freeze, Barrier, Transfer],
+            None => &[Barrier, Transfer],
+            Some(HandoffStage::Armed) if sabotage::removed(Safeguard::AwaitOpening) => &[ArmSources, ArmTargets],
+            Some(HandoffStage::Armed) => &[ArmSources, ArmTargets, Handoff],
+            Some(HandoffStage::Disarming) => &[Disarm],
+            Some(HandoffStage::Released) => &[ArmTargets, Handoff],
+        },
+        // After a handoff these change only versions. They do more for a wave of protocol 1.
+        (Mover::Shards, Phase::Committed) => &[Adopt, Barrier, Release],
+        (Mover::Shards, Phase::Writable) => &[Open, Barrier, Purge],
         (Mover::Shards, Phase::RollingBack) => &[Reopen, Discard],
         (Mover::Webhook, Phase::Copying) => &[Hook(H::Prepare), Barrier],
         (Mover::Webhook, Phase::Moving) => &[Barrier, Hook(H::Copy), Hook(H::Verify)],
@@ -145,12 +150,18 @@ pub struct Seen {
     pub pause_at: Option<Phase>,
     /// The time for which writes may wait has run out, or nobody knows when it began.
     pub overdue: bool,
+    /// From `read_only` on, some proxy holds writes because its ring says so: any of an `http` ring, or
+    /// one of protocol 1.
+    pub proxies_hold_writes: bool,
+    /// What `Disarm` found.
+    pub released: Vec<Pair>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     Do(Task),
     Enter(Phase),
+    HandOff(HandoffStage),
     Pause,
     /// Wait and try again, or hold.
     Report(Fault),
@@ -163,30 +174,64 @@ pub fn is_timed(wave: &Wave, seen: &Seen) -> bool {
         && !blocks_writes(wave.paused_at)
         && !blocks_writes(seen.pause_at)
         && seen.mover != Mover::Person
+        && seen.proxies_hold_writes
+        && matches!(wave.stage(), None | Some(HandoffStage::Armed))
+}
+
+/// Whether a wave that enters `phase` has to stop its sources' writes, in order to pause there.
+pub fn must_freeze(phase: Phase, seen: &Seen) -> bool {
+    seen.mover == Mover::Shards && matches!(phase, Phase::ReadOnly | Phase::Moving) && seen.pause_at == Some(phase)
+}
+
+/// A wave that nobody waits on keeps its copy through any transient fault.
+fn turns_back(wave: &Wave, seen: &Seen) -> bool {
+    let ends_copy = seen.fault.as_ref().is_some_and(|fault| fault.hold.is_some() || fault.spoils_copy);
+    let is_of_protocol_1 = seen.mover == Mover::Shards && wave.protocol < 2;
+    let writes_wait = seen.proxies_hold_writes || wave.freezes;
+    match (wave.phase, wave.stage()) {
+        (Phase::Copying, _) => ends_copy || is_of_protocol_1 || seen.stop_request == Some(StopRequest::Cancel),
+        (Phase::ReadOnly | Phase::Moving, None | Some(HandoffStage::Armed)) => {
+            ends_copy
+                || is_of_protocol_1
+                || seen.stop_request.is_some()
+                || (seen.fault.is_some() && writes_wait)
+                || (seen.overdue && is_timed(wave, seen))
+        }
+        _ => false,
+    }
+}
+
+/// What follows once a phase's tasks are done.
+fn onward(wave: &Wave, seen: &Seen) -> Action {
+    let awaits_person =
+        seen.mover == Mover::Person && wave.phase == Phase::Moving && wave.paused_at != Some(Phase::Moving);
+    let pauses = seen.stop_request.is_none() && (seen.pause_at == Some(wave.phase) || awaits_person);
+    match (wave.phase, wave.stage()) {
+        (_, Some(HandoffStage::Disarming)) if seen.released.is_empty() => Action::Enter(Phase::RollingBack),
+        (_, Some(HandoffStage::Disarming)) => Action::HandOff(HandoffStage::Released),
+        (_, Some(_)) => Action::Enter(Phase::Committed),
+        // `pause_at` was set after the phase had begun.
+        (phase, _) if pauses && must_freeze(phase, seen) && !wave.freezes => Action::Enter(phase),
+        _ if pauses => Action::Pause,
+        (Phase::Pending, _) => Action::Enter(Phase::Copying),
+        (Phase::Copying, _) => Action::Enter(Phase::ReadOnly),
+        (Phase::ReadOnly, _) => Action::Enter(Phase::Moving),
+        (Phase::Moving, _) if seen.mover == Mover::Shards => Action::HandOff(HandoffStage::Armed),
+        (Phase::Moving, _) => Action::Enter(Phase::Committed),
+        (Phase::Committed, _) => Action::Enter(Phase::Writable),
+        (Phase::Writable | Phase::Done, _) => Action::Enter(Phase::Done),
+        (Phase::RollingBack | Phase::Cancelled, _) => Action::Enter(Phase::Pending),
+    }
 }
 
 pub fn step(wave: &Wave, seen: &Seen) -> Action {
-    let ends_copy = seen.fault.as_ref().is_some_and(|fault| fault.hold.is_some() || fault.spoils_copy);
-    let (turn_back, next) = match wave.phase {
-        Phase::Pending => (false, Phase::Copying),
-        // Nobody waits on a copy, so it keeps its progress through a transient fault or a pause.
-        Phase::Copying => (ends_copy || seen.stop_request == Some(StopRequest::Cancel), Phase::ReadOnly),
-        Phase::ReadOnly | Phase::Moving => {
-            let next = if wave.phase == Phase::ReadOnly { Phase::Moving } else { Phase::Committed };
-            (seen.fault.is_some() || seen.stop_request.is_some() || (seen.overdue && is_timed(wave, seen)), next)
-        }
-        Phase::Committed => (false, Phase::Writable),
-        Phase::Writable | Phase::Done => (false, Phase::Done),
-        Phase::RollingBack | Phase::Cancelled => (false, Phase::Pending),
-    };
-    let awaits_person =
-        seen.mover == Mover::Person && wave.phase == Phase::Moving && wave.paused_at != Some(Phase::Moving);
+    let must_disarm = wave.handoff.is_some() && !sabotage::removed(Safeguard::DisarmToRollBack);
     match (&seen.fault, script(seen.mover, wave).get(seen.done)) {
-        _ if turn_back => Action::Enter(Phase::RollingBack),
+        _ if turns_back(wave, seen) && must_disarm => Action::HandOff(HandoffStage::Disarming),
+        _ if turns_back(wave, seen) => Action::Enter(Phase::RollingBack),
         (Some(fault), _) => Action::Report(fault.clone()),
         _ if wave.phase == Phase::Copying && seen.stop_request == Some(StopRequest::Pause) => Action::Pause,
         (None, Some(task)) => Action::Do(*task),
-        _ if seen.stop_request.is_none() && (seen.pause_at == Some(wave.phase) || awaits_person) => Action::Pause,
-        _ => Action::Enter(next),
+        (None, None) => onward(wave, seen),
     }
 }

@@ -7,8 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::fault::Fault;
 use crate::{
-    placement::{Edit, Entry, Mode, PointRange, Ring, RingVersion, Transit, Vnode, join_adjacent, planner::Move},
+    placement::{
+        Edit, Entry, Mode, PointRange, Ring, RingVersion, Transit, Vnode, join_adjacent, planner::Move, reshape,
+    },
     protocol::{
+        PROTOCOL,
         fence::{Command, RangeCommand},
         operation::Phase,
     },
@@ -39,6 +42,45 @@ pub struct Wave {
     pub fault: Option<Fault>,
     /// When its vnodes last stopped taking writes.
     pub frozen_at: Option<jiff::Timestamp>,
+    /// Of the manager that last recorded it. One of protocol 1 records none.
+    #[serde(default)]
+    pub protocol: u32,
+    /// Each leg is copied as two halves, so that one is being read while the other is written.
+    #[serde(default)]
+    pub is_halved: bool,
+    /// Its sources are to refuse writes, for a `pause_at`.
+    #[serde(default)]
+    pub freezes: bool,
+    /// Only in `moving`. From here on the shards may commit by themselves.
+    pub handoff: Option<Handoff>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Handoff {
+    /// The ring version that armed it.
+    pub version: RingVersion,
+    pub stage: HandoffStage,
+    pub reads_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum HandoffStage {
+    Armed,
+    /// The wave is to turn back, as far as its sources have not released.
+    Disarming,
+    /// The wave has only the legs that their sources had released, and can only go forward.
+    Released,
+}
+
+/// A source and a target. All legs between them commit together.
+pub type Pair = (String, String);
+
+impl Leg {
+    pub fn pair(&self) -> Pair {
+        (self.from.clone(), self.to.clone())
+    }
 }
 
 impl Wave {
@@ -52,9 +94,47 @@ impl Wave {
             mode,
             vnodes: ring.vnodes_in(range).count() as u32,
         };
-        let legs = join_adjacent(ways).map(leg).collect();
+        let legs: Vec<Leg> = join_adjacent(ways).map(leg).collect();
         let version = ring.version();
-        Self { phase: Phase::Pending, version, copy: version, legs, paused_at: None, fault: None, frozen_at: None }
+        Self {
+            phase: Phase::Pending,
+            version,
+            copy: version,
+            is_halved: legs.len() < 2 * legs.iter().map(|leg| &leg.to).unique().count(),
+            legs,
+            paused_at: None,
+            fault: None,
+            frozen_at: None,
+            protocol: PROTOCOL,
+            freezes: false,
+            handoff: None,
+        }
+    }
+
+    /// The ranges that are copied one by one.
+    pub fn pieces(&self) -> impl Iterator<Item = (&Leg, PointRange)> {
+        let halves = |leg: &Leg| match reshape::middle(leg.range).filter(|_| self.is_halved) {
+            Some(middle) => [leg.range.before(middle), PointRange::new(middle, leg.range.end)],
+            None => [Some(leg.range), None],
+        };
+        self.legs.iter().flat_map(move |leg| halves(leg).into_iter().flatten().map(move |range| (leg, range)))
+    }
+
+    /// Each pair's pieces, in order.
+    pub fn pairs(&self) -> BTreeMap<Pair, Vec<PointRange>> {
+        let mut pairs = BTreeMap::<_, Vec<_>>::new();
+        for (leg, range) in self.pieces().sorted_by_key(|(_, range)| *range) {
+            pairs.entry(leg.pair()).or_default().push(range);
+        }
+        pairs
+    }
+
+    pub fn pnodes(&self) -> Vec<&str> {
+        self.legs.iter().flat_map(|leg| [&*leg.from, &leg.to]).unique().collect()
+    }
+
+    pub fn stage(&self) -> Option<HandoffStage> {
+        self.handoff.map(|handoff| handoff.stage)
     }
 
     pub fn vnodes<'a>(&'a self, ring: &'a Ring) -> impl Iterator<Item = (&'a Leg, Vnode)> {
@@ -83,16 +163,19 @@ impl Wave {
             Edit { upserts: entries.filter(|(old, new)| old != new).map(|(_, new)| new).collect(), ..Edit::default() };
         let version = ring.version().next();
         let copy = if phase == Phase::Copying { version } else { self.copy };
-        (
-            Self {
-                phase,
-                version,
-                copy,
-                frozen_at: self.frozen_at.filter(|_| transit != Transit::Settled),
-                ..self.clone()
-            },
-            edit,
-        )
+        let frozen_at = self.frozen_at.filter(|_| transit != Transit::Settled);
+        (Self { phase, version, copy, frozen_at, handoff: None, ..self.clone() }, edit)
+    }
+
+    /// The wave at a stage of its handoff, and the ring's next version. At `Released` it keeps only the
+    /// legs of `released`, and the others stay with their sources.
+    pub fn handing_off(&self, stage: HandoffStage, reads_only: bool, released: &[Pair], ring: &Ring) -> (Self, Edit) {
+        let version = ring.version().next();
+        let handoff = Handoff { stage, ..self.handoff.unwrap_or(Handoff { version, stage, reads_only }) };
+        let goes_on = |leg: &Leg| stage != HandoffStage::Released || released.contains(&leg.pair());
+        let (legs, undone) = self.legs.iter().cloned().partition(goes_on);
+        let (_, edit) = Self { legs: undone, ..self.clone() }.entering(Phase::RollingBack, ring);
+        (Self { version, legs, freezes: false, handoff: Some(handoff), ..self.clone() }, edit)
     }
 
     /// What to tell each pnode on one side.

@@ -29,9 +29,11 @@ pub(crate) static SCHEMA: Schema = Schema {
         ("V1__rings", include_str!("../../../migrations/control/V1__rings.sql")),
         ("V2__pulses_and_doubts", include_str!("../../../migrations/control/V2__pulses_and_doubts.sql")),
         ("V3__findings_and_clock_steps", include_str!("../../../migrations/control/V3__findings_and_clock_steps.sql")),
+        ("V4__waves_and_handoffs", include_str!("../../../migrations/control/V4__waves_and_handoffs.sql")),
     ],
     // A manager that freezes inside a transaction loses its locks before it loses its session.
-    settings: "SET idle_in_transaction_session_timeout = '2s'; SET lock_timeout = '10s'; SET statement_timeout = '60s'",
+    settings: "SET idle_in_transaction_session_timeout = '2s'; SET lock_timeout = '10s'; SET statement_timeout = '60s';
+        SET ringway.protocol = 2",
     patience: Duration::from_secs(65),
 };
 

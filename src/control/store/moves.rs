@@ -1,13 +1,29 @@
 //! An operation's list of moves, for people to read. The wave in its checkpoint is what drives them.
+//! A move is written once, when it is planned. Its phase follows from the waves.
+
+use std::collections::HashSet;
 
 use itertools::Itertools;
 
-use super::{Stored, word};
+use super::Stored;
 use crate::{
     placement::{Ring, VnodeId, planner::Move},
     postgres::Connection,
     protocol::operation::{MoveDocument, OperationId, Phase},
 };
+
+/// The vnodes of the waves that are done, at least those from `first` to `last`.
+async fn moved(db: &Connection, operation: OperationId, first: i64, last: i64) -> Stored<HashSet<i64>> {
+    let sql = "SELECT vnodes FROM waves WHERE operation = $1 AND last_vnode >= $2 AND first_vnode <= $3";
+    Ok(db.query(sql, &[&operation.0, &first, &last]).await?.iter().flat_map(|row| row.get::<_, Vec<i64>>(0)).collect())
+}
+
+pub async fn record_wave(transaction: &Connection, operation: OperationId, vnodes: &[i64]) -> Stored<()> {
+    let sql =
+        "INSERT INTO waves SELECT $1, min(vnode), max(vnode), $2 FROM unnest($2::bigint[]) vnode HAVING count(*) > 0";
+    transaction.execute(sql, &[&operation.0, &vnodes]).await?;
+    Ok(())
+}
 
 /// Makes these the pending moves, and gives the number that are done.
 pub async fn plan(transaction: &Connection, operation: OperationId, ring: &Ring, moves: &[Move]) -> Stored<u64> {
@@ -19,45 +35,28 @@ pub async fn plan(transaction: &Connection, operation: OperationId, ring: &Ring,
         )
     };
     let (vnodes, sources, targets): (Vec<_>, Vec<_>, Vec<_>) = moves.iter().map(describe).multiunzip();
+    let mut done = moved(transaction, operation, 0, i64::MAX).await?;
+    let moves_again = vnodes.iter().filter(|vnode| done.remove(vnode)).count() > 0;
+    let done = done.into_iter().collect_vec();
+    if moves_again {
+        transaction.execute("DELETE FROM waves WHERE operation = $1", &[&operation.0]).await?;
+        record_wave(transaction, operation, &done).await?;
+    }
+    // A control of protocol 1 records phases in the rows themselves.
     let sql = "DELETE FROM moves WHERE operation = $1 AND vnode = ANY(ARRAY(
-        SELECT vnode FROM moves WHERE operation = $1 AND phase = 'pending' EXCEPT SELECT unnest($2::bigint[])))";
-    transaction.execute(sql, &[&operation.0, &vnodes]).await?;
+        SELECT vnode FROM moves WHERE operation = $1 AND phase <> 'done' EXCEPT SELECT unnest($2::bigint[] || $3::bigint[])))";
+    transaction.execute(sql, &[&operation.0, &vnodes, &done]).await?;
     let sql = "INSERT INTO moves SELECT $1::bigint, * FROM (
             SELECT *, 'pending' FROM unnest($2::bigint[], $3::text[], $4::text[])
             EXCEPT SELECT vnode, source, target, phase FROM moves WHERE operation = $1
         ) changed ON CONFLICT (operation, vnode)
         DO UPDATE SET source = excluded.source, target = excluded.target, phase = 'pending'";
     transaction.execute(sql, &[&operation.0, &vnodes, &sources, &targets]).await?;
-    Ok(transaction
-        .one("SELECT count(*) FROM moves WHERE operation = $1 AND phase = 'done'", &[&operation.0])
-        .await?
-        .get::<_, i64>(0) as u64)
+    let all: i64 = transaction.one("SELECT count(*) FROM moves WHERE operation = $1", &[&operation.0]).await?.get(0);
+    Ok((all as u64).saturating_sub(vnodes.len() as u64))
 }
 
-pub async fn set_phase(
-    transaction: &Connection,
-    operation: OperationId,
-    vnodes: &[VnodeId],
-    phase: Phase,
-) -> Stored<()> {
-    let vnodes = vnodes.iter().map(|id| i64::from(id.0)).collect_vec();
-    transaction
-        .execute(
-            "UPDATE moves SET phase = $3 WHERE operation = $1 AND vnode = ANY($2)",
-            &[&operation.0, &vnodes, &<&str>::from(phase)],
-        )
-        .await?;
-    Ok(())
-}
-
-/// A move that was committed counts as done, and any other as cancelled.
-pub async fn close(transaction: &Connection, operation: OperationId) -> Stored<()> {
-    let sql = "UPDATE moves SET phase = CASE WHEN phase IN ('committed', 'writable') THEN 'done' ELSE 'cancelled' END \
-               WHERE operation = $1 AND phase <> 'done'";
-    transaction.execute(sql, &[&operation.0]).await?;
-    Ok(())
-}
-
+/// Each is `done` or `pending`.
 pub async fn page(
     db: &Connection,
     operation: OperationId,
@@ -66,13 +65,13 @@ pub async fn page(
 ) -> Stored<Vec<MoveDocument>> {
     let sql =
         "SELECT vnode, source, target, phase FROM moves WHERE operation = $1 AND vnode > $2 ORDER BY vnode LIMIT $3";
+    let rows = db.query(sql, &[&operation.0, &after.map_or(-1, i64::from), &limit]).await?;
+    let [first, last] = [rows.first(), rows.last()].map(|row| row.map_or(0, |row| row.get(0)));
+    let done = moved(db, operation, first, last).await?;
     let document = |row: &tokio_postgres::Row| {
-        Ok(MoveDocument {
-            vnode: VnodeId(row.get::<_, i64>(0) as u32),
-            from: row.get(1),
-            to: row.get(2),
-            phase: word(row, "phase")?,
-        })
+        let vnode: i64 = row.get(0);
+        let phase = if done.contains(&vnode) || row.get::<_, &str>(3) == "done" { Phase::Done } else { Phase::Pending };
+        MoveDocument { vnode: VnodeId(vnode as u32), from: row.get(1), to: row.get(2), phase }
     };
-    db.query(sql, &[&operation.0, &after.map_or(-1, i64::from), &limit]).await?.iter().map(document).collect()
+    Ok(rows.iter().map(document).collect())
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio_postgres::{Row, types::Json};
 
-use super::{Stored, claims, events, json, moves, rings::Author, word};
+use super::{Stored, claims, events, json, rings::Author, word};
 use crate::{
     control::rules::{
         findings::operations::is_stuck,
@@ -236,7 +236,6 @@ pub async fn stop(
     transaction.execute(sql, &[&id.0, &<&str>::from(state), &detail, &held.map(Json), &state.is_finished()]).await?;
     if state.is_finished() {
         claims::release(transaction, id).await?;
-        moves::close(transaction, id).await?;
     }
     Ok(())
 }

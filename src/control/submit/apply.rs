@@ -71,6 +71,9 @@ pub async fn apply(
         }
         restored::confirm_control(control, name).await?;
         let findings = checked.preflight(control, &checked.header_for(&topology), &change).await?.passed()?;
+        if change == Change::Full {
+            plan::check_room(control, &checked, &topology).await?;
+        }
 
         let transaction = control.database.begin().await?;
         let now = CurrentRing::lock(control, &transaction, name).await?;

@@ -7,4 +7,5 @@ pub mod instructions;
 pub mod operations;
 pub mod plan;
 pub mod recovery;
+mod room;
 pub mod urls;

@@ -8,6 +8,7 @@ use tokio::task::block_in_place;
 use super::{
     create::NewRing,
     current::{Change, CurrentRing, check_fields, inherit, plan_tag},
+    room,
 };
 use crate::{
     control::{
@@ -15,7 +16,7 @@ use crate::{
         fleet::{preflight::Findings, restored, sizes},
     },
     placement::{
-        Edit, Ring, RingVersion,
+        Backend, Edit, Ring, RingVersion,
         planner::{self, Move},
         reshape,
     },
@@ -38,6 +39,12 @@ pub fn describe(old: &Topology, new: &Topology) -> Vec<String> {
                     (old.weight != new.weight)
                         .then(|| format!("pnode {} has weight {}, not {}", new.name, new.weight, old.weight)),
                 );
+                changes.extend((old.capacity != new.capacity).then(|| match new.capacity {
+                    Some(bytes) => {
+                        format!("pnode {} has a capacity of {}", new.name, bytesize::ByteSize(bytes).display().si())
+                    }
+                    None => format!("pnode {} no longer states a capacity", new.name),
+                }));
                 changes.extend(
                     (old.url != new.url).then(|| format!("pnode {} is at {}", new.name, new.url.list().join(", "))),
                 );
@@ -91,6 +98,17 @@ fn project(present: &CurrentRing, topology: &Topology) -> Result<(Ring, Vec<Move
     let end = reshape::moved(&resized, &balancing);
     moves.extend(balancing);
     Ok((end, moves))
+}
+
+/// Refuses a topology that would fill a pnode beyond its capacity.
+pub async fn check_room(control: &Control, present: &CurrentRing, topology: &Topology) -> Result<(), ApiError> {
+    if !topology.states_capacity() {
+        return Ok(());
+    }
+    let samples = sizes::sample(control, &present.ring).await;
+    let (end, _) = block_in_place(|| project(present, topology))?;
+    let problems = room::problems(topology, &room::estimate(&present.ring, &end, &samples), &samples);
+    if problems.is_empty() { Ok(()) } else { Err(Code::PreflightFailed.listing(problems)) }
 }
 
 /// A preflight sends our token to the URLs in the topology, so only someone who has it may cause one.
@@ -162,6 +180,15 @@ pub async fn plan(
             "disabled, snapshot or read-only vnodes leave room for only {} vnodes, so the operation would hold",
             end.vnode_count()
         ));
+    }
+
+    let disks = room::estimate(&present.ring, &end, &samples);
+    if change == Change::Full {
+        plan.problems.extend(room::problems(&topology, &disks, &samples));
+    }
+    for pnode in &mut plan.pnodes {
+        pnode.disk = disks.get(&pnode.name).copied().filter(|_| end.backend() == Backend::Store);
+        pnode.capacity = topology.pnode(&pnode.name).and_then(|spec| spec.capacity);
     }
 
     // Rows and bytes, for each pair of owners now and at the end.

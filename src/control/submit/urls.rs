@@ -17,7 +17,7 @@ use crate::{
 };
 
 pub fn tidy_urls(pnode: &str, url: Urls) -> Result<Vec<String>, ApiError> {
-    let mut spec = PnodeSpec { name: pnode.into(), url, weight: 1.0 };
+    let mut spec = PnodeSpec { name: pnode.into(), url, weight: 1.0, capacity: None };
     let problems = spec.tidy();
     if problems.is_empty() { Ok(spec.url.list().to_vec()) } else { Err(Code::InvalidTopology.listing(problems)) }
 }

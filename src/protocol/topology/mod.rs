@@ -76,6 +76,18 @@ pub(crate) struct PnodeSpec {
     #[serde(default = "one")]
     #[schema(minimum = 0, maximum = 1000000)]
     pub weight: f64,
+    /// Bytes, as a number or as `500GB`. A plan that would fill more than 90% of it is refused.
+    #[serde(default, deserialize_with = "parse::bytes", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Amount>)]
+    pub capacity: Option<u64>,
+}
+
+/// A number of bytes, or a text such as `500GB` or `2TiB`.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "a number of bytes, or a size such as \"500GB\"")]
+pub(crate) enum Amount {
+    Number(f64),
+    Text(String),
 }
 
 fn one() -> f64 {
@@ -184,6 +196,10 @@ impl Topology {
         self.pnodes.iter().find(|pnode| pnode.name == name)
     }
 
+    pub fn states_capacity(&self) -> bool {
+        self.pnodes.iter().any(|pnode| pnode.capacity.is_some())
+    }
+
     pub fn purge_after_seconds(&self) -> u64 {
         self.purge_after.map_or(0, |span| span.0.as_secs_f64().ceil() as u64)
     }
@@ -250,6 +266,7 @@ impl Topology {
                 ("keep_replaced", self.keep_replaced),
                 ("purge_after", self.purge_after.is_some()),
                 ("max_rewind", self.max_rewind.is_some()),
+                ("capacity", self.states_capacity()),
             ],
             Backend::Store => vec![
                 ("hash", self.hash.is_some()),

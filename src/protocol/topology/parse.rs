@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;
 
-use super::Topology;
+use super::{Amount, Topology};
 use crate::protocol::{ApiError, Code};
 
 const FIELDS: [&str; 13] = [
@@ -21,7 +21,7 @@ const FIELDS: [&str; 13] = [
     "webhook",
     "read_only_budget",
 ];
-const PNODE_FIELDS: [&str; 3] = ["name", "url", "weight"];
+const PNODE_FIELDS: [&str; 4] = ["name", "url", "weight", "capacity"];
 const MAX_PROBLEMS: usize = 100;
 
 /// Takes `8.0` for `8`.
@@ -32,6 +32,16 @@ pub(crate) fn whole<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option
         }
         number => Ok(number.map(|number| number as u32)),
     }
+}
+
+pub(crate) fn bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let Some(amount) = Option::<Amount>::deserialize(deserializer)? else { return Ok(None) };
+    let (bytes, given) = match amount {
+        Amount::Number(number) => ((number.fract() == 0.0).then_some(number as u64), number.to_string()),
+        Amount::Text(text) => (text.trim().parse().ok().map(|size: bytesize::ByteSize| size.0), format!("{text:?}")),
+    };
+    let refusal = || D::Error::custom(format!("{given} is not a size above 0, such as 500000000000 or \"500GB\""));
+    bytes.filter(|bytes| (1..=1 << 62).contains(bytes)).map(Some).ok_or_else(refusal)
 }
 
 /// The end of a sentence about an unknown field.
@@ -125,6 +135,26 @@ mod tests {
         assert_eq!(problems[0], r#"line 2: unknown field "wieght" in pnode "a"; did you mean "weight"?"#);
         assert_eq!(problems.len(), 7, "{problems:#?}");
         assert!(!problems.concat().contains("secret"));
+    }
+
+    #[test]
+    fn a_capacity_is_a_number_or_a_size() {
+        let read = |capacity: &str| {
+            let topology =
+                from_json(&format!(r#"{{"pnodes": [{{"name": "a", "url": "http://h:1", "capacity": {capacity}}}]}}"#));
+            topology.map(|topology| topology.pnodes[0].capacity).map_err(|error| error.message)
+        };
+        for same in ["500000000000", "5e11", r#""500GB""#, r#"" 500 gb ""#, r#""0.5TB""#, r#""500000000000""#] {
+            assert_eq!(read(same), Ok(Some(500_000_000_000)), "{same}");
+        }
+        assert_eq!(read(r#""1GiB""#), Ok(Some(1 << 30)));
+        for bad in ["0", "-5", "1.5", r#""""#, r#""1,5GB""#, r#""lots""#, "true", "1e30"] {
+            assert!(
+                read(bad).is_err_and(|why| why.contains("capacity") && why.contains("500GB")),
+                "{bad}: {:?}",
+                read(bad)
+            );
+        }
     }
 
     #[test]

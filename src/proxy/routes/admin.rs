@@ -66,8 +66,7 @@ pub fn router(proxy: Arc<Proxy>) -> Router {
 }
 
 async fn status(proxy: Shared, Query(wait): Query<StatusWait>) -> Json<ProxyStatus> {
-    let status = proxy.feed.status(wait, || proxy.held_writes.load(Relaxed)).await;
-    Json(ProxyStatus { failures: proxy.failures.report(std::time::Instant::now()), ..status })
+    Json(proxy.status(wait).await)
 }
 
 /// Polls control now, and answers as `/status` does.
@@ -89,7 +88,7 @@ async fn ready(proxy: Shared) -> Result<Json<Ready>, ApiError> {
 }
 
 async fn scrape(proxy: Shared) -> impl IntoResponse {
-    let status = proxy.feed.status(StatusWait::default(), || proxy.held_writes.load(Relaxed)).await;
+    let status = proxy.status(StatusWait::default()).await;
     HELD.with_label_values(&["write"]).set(status.held_writes as f64);
     HELD.with_label_values(&["read"]).set(proxy.held_reads.load(Relaxed) as f64);
     RING_VERSION.with_label_values(&[&status.ring]).set(status.ring_version.0 as f64);

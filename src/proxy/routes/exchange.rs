@@ -17,6 +17,7 @@ use tokio::io::AsyncWrite;
 
 use crate::proxy::{
     context::Proxy,
+    in_flight::Flight,
     request::Client,
     upstream::{
         framing::Framing,
@@ -24,7 +25,6 @@ use crate::proxy::{
         pnode::Upstream,
         servers::{HEAD_BUFFER_BYTES, Link, Servers},
     },
-    view::View,
 };
 
 const STREAM_BUFFER_BYTES: usize = 64 << 10;
@@ -189,7 +189,7 @@ pub struct Download {
     pub is_success: bool,
     /// The time for the server's next byte is running. It does not run while the client is what we wait for.
     pub is_waiting: bool,
-    pub _view: Arc<View>,
+    pub _flight: Flight,
 }
 
 impl Download {

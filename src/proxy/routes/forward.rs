@@ -1,5 +1,5 @@
 //! Forwards any request on an `http` ring to the owner of its key, streamed both ways. The request
-//! keeps its view of the ring until the answer has ended, which is what a barrier waits for.
+//! counts as out until the answer has ended, which is what a barrier waits for.
 
 use std::{sync::Arc, time::Instant};
 
@@ -17,13 +17,13 @@ use crate::{
     protocol::{ApiError, Code, batch::Refusal},
     proxy::{
         hold::{HeldRequest, Refused},
+        in_flight::{Flight, Routed},
         request::{Client, Context},
         upstream::{
             framing::Framing,
             head::{self, Answer, Hop},
             pnode::Upstream,
         },
-        view::View,
     },
     transport::{stream::DialError, yield_to_ready_tasks},
 };
@@ -71,9 +71,13 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
         let found = view.ring.locate_point(point);
         let routed = view.ring.version();
         let upstream = &context.placed.insert(view.place(&found)).upstream;
-        let (refusal, by_ring) = match retry::gate(&found.entry, routed, writes) {
+        let flight = retry::gate(&view.ring, &found.entry, writes).map(|()| {
+            proxy.in_flight[worker.number].add(Routed { point, owner: found.entry.slot, version: routed, writes })
+        });
+        drop(view);
+        let (refusal, by_ring) = match flight {
             Err(refusal) => (refusal, true),
-            Ok(()) => match send(context.client, &view, upstream, &mut outgoing).await {
+            Ok(flight) => match send(context.client, flight, upstream, &mut outgoing).await {
                 Ok(response) => return Ok(response),
                 Err(Failure::Unsent(why)) => (Refusal::Unavailable(why.0), false),
                 Err(Failure::Sent(trouble @ Trouble::Client)) => {
@@ -90,7 +94,6 @@ pub async fn answer(context: &mut Context<'_>, request: Request<Incoming>) -> Re
                 }
             },
         };
-        drop(view);
         hold.wait(Refused { refusal, routed, upstream: Arc::clone(upstream), by_ring }).await?;
         (view, outgoing.now) = (worker.view()?, std::time::Instant::now());
     }
@@ -112,7 +115,7 @@ pub enum Failure {
 
 pub async fn send(
     client: &Client,
-    view: &Arc<View>,
+    flight: Flight,
     upstream: &Arc<Upstream>,
     outgoing: &mut Outgoing<'_>,
 ) -> Result<Response<Body>, Failure> {
@@ -179,7 +182,7 @@ pub async fn send(
             writes: outgoing.writes,
             is_success,
             is_waiting: false,
-            _view: Arc::clone(view),
+            _flight: flight,
         }))),
     };
     let mut response = Response::new(body);

@@ -90,6 +90,9 @@ pub async fn page(context: &Context<'_>, headers: &HeaderMap, query: &Query) -> 
         let frugal = items.is_empty() && query.bucket.is_some();
         let view = worker.view()?;
         let listed = round(&view, &rest, &trace, frugal).await;
+        if listed.as_ref().is_err_and(|refused| view.follow(&refused.refusal)) {
+            continue;
+        }
         drop(view);
         let Part { items: found, more } = match listed {
             Ok(part) => part,

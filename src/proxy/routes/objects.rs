@@ -82,9 +82,10 @@ async fn exchange(
         let routed = view.ring.version();
         let upstream = &context.placed.insert(view.place(&found)).upstream;
         let (failures, pnode) = (&worker.proxy.failures, &upstream.pnode.name);
-        let (refusal, by_ring) = match retry::gate(&found.entry, routed, written.is_some()) {
+        let (refusal, by_ring) = match retry::gate(&view.ring, &found.entry, written.is_some()) {
             Err(refusal) => (refusal, true),
             Ok(()) => match submit(upstream, hold.queue_deadline()).outcome().await {
+                Outcome::Refused(refusal) if view.follow(&refusal) => continue,
                 Outcome::Refused(refusal) => (refusal, false),
                 Outcome::Unknown(why) => {
                     let message = format!("the write may or may not have been applied; read it to find out: {why}");

@@ -69,7 +69,7 @@ pub struct Upstream {
 
 impl Upstream {
     pub fn new(ring: &Ring, pnode: &Pnode, clients: &Clients) -> Self {
-        let shard = ShardClient::of(clients, ring, pnode);
+        let shard = ShardClient::of(clients, ring, pnode).following_moves();
         Self {
             pnode: pnode.clone(),
             reads: Batcher::new(Reads(shard.clone()), READ_LANES),

@@ -23,3 +23,9 @@ pub async fn sweep(db: &Connection) -> Result<(), DbError> {
     let sql = "DELETE FROM arrivals WHERE (lsn > (SELECT slowest_standby())) IS NOT TRUE OR lsn > pg_current_wal_insert_lsn()";
     db.execute(sql, &[]).await.map(drop)
 }
+
+/// How much WAL the slowest standby lacks, or 0 if this role sees none.
+pub async fn standby_lag(db: &Connection) -> Result<u64, DbError> {
+    let sql = "SELECT greatest(pg_current_wal_insert_lsn() - slowest_standby(), 0)::bigint";
+    Ok(db.one(sql, &[]).await?.get::<_, i64>(0) as u64)
+}

@@ -39,12 +39,7 @@ impl Store {
         let db = self.database.connect().await?;
         let mut shard_state = self.last_seen();
         for _ in 0..STALE_ATTEMPTS {
-            let verdict = shard_state.admit(to).and_then(|_| {
-                ranges
-                    .iter()
-                    .flat_map(|range| shard_state.fence.within(*range))
-                    .try_for_each(|interval| interval.status.admit_read())
-            });
+            let verdict = shard_state.admit(to).and_then(|_| shard_state.admit_read(ranges));
             let rows = match (&verdict, bucket) {
                 (Err(_), _) => db.query("SELECT stamp FROM identity", &[]).await?,
                 (Ok(()), Some(bucket)) => {

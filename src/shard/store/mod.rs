@@ -26,6 +26,7 @@ pub(crate) static SCHEMA: Schema = Schema {
         ("V1__objects", include_str!("../../../migrations/shard/V1__objects.sql")),
         ("V2__pulse_and_tokens", include_str!("../../../migrations/shard/V2__pulse_and_tokens.sql")),
         ("V3__vacuum", include_str!("../../../migrations/shard/V3__vacuum.sql")),
+        ("V4__handoffs", include_str!("../../../migrations/shard/V4__handoffs.sql")),
     ],
     // Every statement here is meant to walk an index in order. Statistics are no guide to that on a
     // table that has just received or purged most of its rows. For the same reason no statement joins a

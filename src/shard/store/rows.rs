@@ -12,7 +12,7 @@ use crate::{
     protocol::{
         ApiError, Code,
         object::{Object, Row},
-        shard::Sample,
+        shard::{MAX_CHUNK_BYTES, Sample},
         wire::Wire,
     },
 };
@@ -104,7 +104,7 @@ macro_rules! bounded {
     ($rows:literal) => {
         concat!(
             "SELECT point, modified, account, bucket, name, etag,
-                CASE WHEN sum(octet_length(doc)) OVER w <= 4194304 OR rank() OVER w = 1 THEN doc END
+                CASE WHEN sum(octet_length(doc)) OVER w <= $1 OR rank() OVER w = 1 THEN doc END
             FROM (",
             $rows,
             ") o WINDOW w AS (ORDER BY point)"
@@ -118,25 +118,25 @@ fn found(rows: Vec<tokio_postgres::Row>, max_rows: usize) -> Found {
     Found { cut_after: rows.last().map(|row| row.point).filter(|_| given >= max_rows || rows.len() < given), rows }
 }
 
-pub async fn in_range(db: &Connection, range: PointRange, max_rows: u32) -> Result<Found, DbError> {
+fn byte_limit(max_bytes: u32) -> i64 {
+    max_bytes.min(MAX_CHUNK_BYTES).into()
+}
+
+pub async fn in_range(db: &Connection, range: PointRange, max_rows: u32, max_bytes: u32) -> Result<Found, DbError> {
     let max_rows = max_rows.clamp(1, 10_000);
     let sql =
-        bounded!("SELECT * FROM objects WHERE point BETWEEN $1 AND $2 ORDER BY point FETCH FIRST $3 ROWS WITH TIES");
-    Ok(found(
-        db.query(sql, &[&range.start.to_bigint(), &range.end.to_bigint(), &i64::from(max_rows)]).await?,
-        max_rows as usize,
-    ))
+        bounded!("SELECT * FROM objects WHERE point BETWEEN $2 AND $3 ORDER BY point FETCH FIRST $4 ROWS WITH TIES");
+    let (start, end) = (range.start.to_bigint(), range.end.to_bigint());
+    Ok(found(db.query(sql, &[&byte_limit(max_bytes), &start, &end, &i64::from(max_rows)]).await?, max_rows as usize))
 }
 
 fn bigints(points: &[Point]) -> Vec<i64> {
     points.iter().map(|point| point.to_bigint()).collect()
 }
 
-pub async fn at_points(db: &Connection, points: &[Point]) -> Result<Found, DbError> {
-    Ok(found(
-        db.query(bounded!("SELECT * FROM objects WHERE point = ANY($1) ORDER BY point"), &[&bigints(points)]).await?,
-        usize::MAX,
-    ))
+pub async fn at_points(db: &Connection, points: &[Point], max_bytes: u32) -> Result<Found, DbError> {
+    let sql = bounded!("SELECT * FROM objects WHERE point = ANY($2) ORDER BY point");
+    Ok(found(db.query(sql, &[&byte_limit(max_bytes), &bigints(points)]).await?, usize::MAX))
 }
 
 pub async fn insert(db: &Connection, rows: &[Row]) -> Result<(), DbError> {
@@ -186,9 +186,14 @@ pub async fn sample(db: &Connection, pages: u32) -> Result<Sample, DbError> {
     let total: i64 =
         db.one("SELECT pg_relation_size('objects') / current_setting('block_size')::bigint", &[]).await?.get(0);
     let percent = (100.0 * pages.clamp(1, 4000) as f32 / total.max(1) as f32).min(100.0);
-    let rows = db.query("SELECT point, octet_length(doc) FROM objects TABLESAMPLE SYSTEM ($1)", &[&percent]).await?;
+    // The key is in the row and in an index. The rest is headers, the other index, and the spare room in pages.
+    let sql = "SELECT point, octet_length(doc),
+            (1.15 * (pg_column_size(doc) + 2 * octet_length(account || bucket || name) + 130))::integer
+        FROM objects TABLESAMPLE SYSTEM ($1)";
+    let rows = db.query(sql, &[&percent]).await?;
     Ok(Sample {
         disk: Some(super::disk::measure(db).await?),
+        stored: rows.iter().map(|row| row.get::<_, i32>(2) as u32).collect(),
         weight: 100.0 / f64::from(percent),
         rows: rows.iter().map(|row| (Point::from_bigint(row.get(0)).0, row.get::<_, i32>(1) as u32)).collect(),
     })

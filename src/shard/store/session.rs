@@ -9,7 +9,7 @@ use super::{
     transfers,
 };
 use crate::{
-    placement::{Point, PointRange},
+    placement::{Point, PointRange, RingVersion},
     postgres::{Connection, Database},
     protocol::{
         ApiError,
@@ -40,8 +40,8 @@ pub trait Session {
     async fn lock_fence(&self) -> DbResult<Contents>;
     async fn save_state(&self, old: &ShardState, new: &ShardState) -> DbResult<()>;
 
-    async fn rows_in(&self, range: PointRange, max_rows: u32) -> DbResult<Found>;
-    async fn rows_at(&self, points: &[Point]) -> DbResult<Found>;
+    async fn rows_in(&self, range: PointRange, max_rows: u32, max_bytes: u32) -> DbResult<Found>;
+    async fn rows_at(&self, points: &[Point], max_bytes: u32) -> DbResult<Found>;
     async fn insert_rows(&self, rows: &[Row]) -> DbResult<()>;
     async fn delete_points(&self, points: &[Point]) -> DbResult<()>;
     /// Deletes the first rows of `range`. Gives their number, and the last point if there were any.
@@ -49,18 +49,18 @@ pub trait Session {
     async fn try_lock_purge(&self) -> DbResult<bool>;
 
     /// Entries of the log in order of point, each with its id.
-    async fn first_changes(&self, range: PointRange, limit: u32) -> DbResult<Vec<(Point, i64)>>;
+    async fn first_changes(&self, ranges: &[PointRange], limit: u32) -> DbResult<Vec<(Point, i64)>>;
     async fn count_changes(&self, range: PointRange) -> DbResult<u32>;
     async fn changed_points(&self, range: PointRange) -> DbResult<Vec<Point>>;
     async fn remove_changes(&self, points: &[Point], ids: &[i64]) -> DbResult<()>;
 
     /// Waits for the copy's other steps, and gives its stage and what is left of that.
-    async fn lock_progress(&self, step: &Step) -> DbResult<(Stage, PointRange)>;
+    async fn lock_progress(&self, range: PointRange, copy: RingVersion) -> DbResult<(Stage, PointRange)>;
     async fn save_progress(&self, step: &Step, stage: Stage, next: Point) -> DbResult<()>;
-    async fn source_token(&self, copy: CopyId) -> DbResult<Token>;
+    async fn source_tokens(&self, copies: &[CopyId]) -> DbResult<Vec<Token>>;
     /// Takes the next token, and says so, if the source's is still the one that it showed.
     async fn swap_token(&self, copy: CopyId, swap: TokenSwap) -> DbResult<bool>;
-    async fn target_tokens(&self, copy: CopyId) -> DbResult<Vec<Token>>;
+    async fn target_tokens(&self, copies: &[CopyId]) -> DbResult<Vec<Vec<Token>>>;
     /// Keeps what the source has shown, and the tokens offered to it since. It can take no other.
     async fn remember_token(&self, copy: CopyId, shown: Token, offered: Option<i64>) -> DbResult<()>;
 
@@ -102,12 +102,12 @@ impl Session for Connection {
         state_tables::save(self, old, new).await
     }
 
-    async fn rows_in(&self, range: PointRange, max_rows: u32) -> DbResult<Found> {
-        Ok(rows::in_range(self, range, max_rows).await?)
+    async fn rows_in(&self, range: PointRange, max_rows: u32, max_bytes: u32) -> DbResult<Found> {
+        Ok(rows::in_range(self, range, max_rows, max_bytes).await?)
     }
 
-    async fn rows_at(&self, points: &[Point]) -> DbResult<Found> {
-        Ok(rows::at_points(self, points).await?)
+    async fn rows_at(&self, points: &[Point], max_bytes: u32) -> DbResult<Found> {
+        Ok(rows::at_points(self, points, max_bytes).await?)
     }
 
     async fn insert_rows(&self, rows: &[Row]) -> DbResult<()> {
@@ -126,8 +126,8 @@ impl Session for Connection {
         Ok(rows::try_lock_purge(self).await?)
     }
 
-    async fn first_changes(&self, range: PointRange, limit: u32) -> DbResult<Vec<(Point, i64)>> {
-        Ok(changes::first(self, range, limit).await?)
+    async fn first_changes(&self, ranges: &[PointRange], limit: u32) -> DbResult<Vec<(Point, i64)>> {
+        Ok(changes::first(self, ranges, limit).await?)
     }
 
     async fn count_changes(&self, range: PointRange) -> DbResult<u32> {
@@ -142,24 +142,24 @@ impl Session for Connection {
         Ok(changes::remove(self, points, ids).await?)
     }
 
-    async fn lock_progress(&self, step: &Step) -> DbResult<(Stage, PointRange)> {
-        transfers::lock_progress(self, step).await
+    async fn lock_progress(&self, range: PointRange, copy: RingVersion) -> DbResult<(Stage, PointRange)> {
+        transfers::lock_progress(self, range, copy).await
     }
 
     async fn save_progress(&self, step: &Step, stage: Stage, next: Point) -> DbResult<()> {
         Ok(transfers::record(self, step, stage, next).await?)
     }
 
-    async fn source_token(&self, copy: CopyId) -> DbResult<Token> {
-        Ok(tokens::of_source(self, copy).await?)
+    async fn source_tokens(&self, copies: &[CopyId]) -> DbResult<Vec<Token>> {
+        Ok(tokens::of_source(self, copies).await?)
     }
 
     async fn swap_token(&self, copy: CopyId, swap: TokenSwap) -> DbResult<bool> {
         Ok(tokens::swap(self, copy, swap).await?)
     }
 
-    async fn target_tokens(&self, copy: CopyId) -> DbResult<Vec<Token>> {
-        Ok(tokens::of_target(self, copy).await?)
+    async fn target_tokens(&self, copies: &[CopyId]) -> DbResult<Vec<Vec<Token>>> {
+        Ok(tokens::of_target(self, copies).await?)
     }
 
     async fn remember_token(&self, copy: CopyId, shown: Token, offered: Option<i64>) -> DbResult<()> {

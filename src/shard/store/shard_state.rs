@@ -80,12 +80,19 @@ impl<D: Storage> Store<D> {
         let transaction = self.database.begin().await?;
         let contents = transaction.lock_fence().await?;
         let old = self.stored_state(&transaction).await?;
-        let mut new = decide(&self.with_quarantine(Arc::clone(&old)), &contents)?;
-        if new == *old {
-            return Ok(old);
-        }
+        let new = decide(&self.with_quarantine(Arc::clone(&old)), &contents)?;
+        if new == *old { Ok(old) } else { self.commit_state(transaction, &old, new).await }
+    }
+
+    /// Ends a transaction that has locked the fence, and then read `old`.
+    pub async fn commit_state(
+        &self,
+        transaction: D::Session,
+        old: &ShardState,
+        mut new: ShardState,
+    ) -> Result<Arc<ShardState>, ApiError> {
         new.stamp = fastrand::i64(1..);
-        transaction.save_state(&old, &new).await?;
+        transaction.save_state(old, &new).await?;
         transaction.commit().await?;
         let new = Arc::new(new);
         self.last_seen.store(Arc::clone(&new));

@@ -13,7 +13,10 @@ use crate::{
         fence::{Fence, Interval, RangeState, RangeStatus},
         shard::{Identity, Membership},
     },
-    shard::state::{Contents, ShardState},
+    shard::{
+        arms::Arms,
+        state::{Contents, ShardState},
+    },
 };
 
 fn interval(row: &Row) -> Result<Interval, ApiError> {
@@ -30,8 +33,9 @@ fn interval(row: &Row) -> Result<Interval, ApiError> {
 }
 
 pub async fn read_unless(db: &Connection, known: i64) -> Result<Option<ShardState>, ApiError> {
-    let rows =
-        db.query("SELECT * FROM identity LEFT JOIN fences ON stamp <> $1 ORDER BY first_point", &[&known]).await?;
+    let sql = "SELECT *, CASE WHEN first_point = $2 THEN (SELECT arms FROM handoffs) END AS arms
+        FROM identity LEFT JOIN fences ON stamp <> $1 ORDER BY first_point";
+    let rows = db.query(sql, &[&known, &Point::MIN.to_bigint()]).await?;
     let first = rows.first().ok_or_else(|| {
         Code::Unavailable
             .because("the database has lost its identity; drop the schema ringway_shard to start it afresh")
@@ -39,8 +43,9 @@ pub async fn read_unless(db: &Connection, known: i64) -> Result<Option<ShardStat
     if first.get::<_, i64>("stamp") == known {
         return Ok(None);
     }
-    let member: Option<Json<Membership>> =
-        first.try_get("member").map_err(|error| Code::Internal.because(error.to_string()))?;
+    let unreadable = |error: tokio_postgres::Error| Code::Internal.because(error.to_string());
+    let member: Option<Json<Membership>> = first.try_get("member").map_err(unreadable)?;
+    let arms: Option<Json<Arms>> = first.try_get("arms").map_err(unreadable)?;
     let identity = Identity {
         database_id: first.get("database_id"),
         member: member.map(|member| member.0),
@@ -49,7 +54,12 @@ pub async fn read_unless(db: &Connection, known: i64) -> Result<Option<ShardStat
     };
     let stored = rows.iter().filter(|row| row.get::<_, Option<i64>>("first_point").is_some());
     let fence = stored.map(interval).collect::<Result<Vec<_>, _>>()?.try_into()?;
-    Ok(Some(ShardState { stamp: first.get("stamp"), identity, fence }))
+    Ok(Some(ShardState {
+        stamp: first.get("stamp"),
+        identity,
+        fence,
+        arms: arms.map(|arms| arms.0).unwrap_or_default(),
+    }))
 }
 
 pub async fn share_fence(transaction: &Connection) -> Result<(), DbError> {
@@ -70,7 +80,10 @@ pub async fn save(transaction: &Connection, old: &ShardState, new: &ShardState) 
     let sql = "UPDATE identity SET member = $1, serial = $2, quarantined = $3, stamp = $4,
             witnessed = CASE WHEN member->'ring_id' = $1::jsonb->'ring_id' THEN witnessed ELSE 0 END";
     transaction.execute(sql, &[&member.as_ref().map(Json), &(*serial as i64), quarantined, &new.stamp]).await?;
-    save_fence(transaction, &old.fence, &new.fence).await
+    if new.arms != old.arms {
+        transaction.execute("UPDATE handoffs SET arms = $1", &[&Json(&new.arms)]).await?;
+    }
+    if new.fence == old.fence { Ok(()) } else { save_fence(transaction, &old.fence, &new.fence).await }
 }
 
 async fn save_fence(transaction: &Connection, old: &Fence, new: &Fence) -> Result<(), ApiError> {

@@ -3,7 +3,10 @@
 use crate::{
     placement::{PointRange, RingVersion},
     postgres::{Connection, DbError},
-    protocol::shard::{Token, TokenSwap},
+    protocol::{
+        handoff::Arm,
+        shard::{Token, TokenSwap},
+    },
 };
 
 /// One copy of one range.
@@ -14,16 +17,27 @@ impl CopyId {
     pub fn new(range: PointRange, copy: RingVersion) -> Self {
         Self(range.start.to_bigint(), copy.to_bigint())
     }
+
+    pub fn of_pieces(arm: &Arm) -> Vec<Self> {
+        arm.pieces.iter().map(|piece| Self::new(*piece, arm.copy)).collect()
+    }
 }
 
-pub async fn of_source(db: &Connection, CopyId(start, copy): CopyId) -> Result<Token, DbError> {
-    let sql = "SELECT hashtextextended(lineage()::text, 0),
-                   coalesce((SELECT round FROM source_tokens WHERE (first_point, copy) = ($1, $2)), 0)";
-    db.one(sql, &[&start, &copy]).await.map(|row| Token { lineage: row.get(0), round: row.get(1) })
+fn columns(copies: &[CopyId]) -> (Vec<i64>, Vec<i64>) {
+    copies.iter().map(|CopyId(start, copy)| (*start, *copy)).unzip()
+}
+
+pub async fn of_source(db: &Connection, copies: &[CopyId]) -> Result<Vec<Token>, DbError> {
+    let sql = "SELECT (SELECT hashtextextended(lineage()::text, 0)),
+                   coalesce((SELECT round FROM source_tokens WHERE (first_point, copy) = (c.start, c.version)), 0)
+               FROM unnest($1::bigint[], $2::bigint[]) AS c (start, version)";
+    let (starts, versions) = columns(copies);
+    let rows = db.query(sql, &[&starts, &versions]).await?;
+    Ok(rows.iter().map(|row| Token { lineage: row.get(0), round: row.get(1) }).collect())
 }
 
 pub async fn swap(transaction: &Connection, id: CopyId, swap: TokenSwap) -> Result<bool, DbError> {
-    if of_source(transaction, id).await? != swap.shown {
+    if of_source(transaction, &[id]).await? != [swap.shown] {
         return Ok(false);
     }
     let sql = "INSERT INTO source_tokens VALUES ($1, $2, $3)
@@ -31,14 +45,15 @@ pub async fn swap(transaction: &Connection, id: CopyId, swap: TokenSwap) -> Resu
     Ok(transaction.execute(sql, &[&id.0, &id.1, &swap.next_round, &swap.shown.round]).await? == 1)
 }
 
-pub async fn of_target(db: &Connection, CopyId(start, copy): CopyId) -> Result<Vec<Token>, DbError> {
-    let sql = "SELECT lineage, round FROM target_tokens WHERE (first_point, copy) = ($1, $2)";
-    Ok(db
-        .query(sql, &[&start, &copy])
-        .await?
-        .iter()
-        .map(|row| Token { lineage: row.get(0), round: row.get(1) })
-        .collect())
+pub async fn of_target(db: &Connection, copies: &[CopyId]) -> Result<Vec<Vec<Token>>, DbError> {
+    let sql = "SELECT c.at, t.lineage, t.round FROM unnest($1::bigint[], $2::bigint[]) WITH ORDINALITY AS c (start, version, at),
+        LATERAL (SELECT lineage, round FROM target_tokens WHERE (first_point, copy) = (c.start, c.version) OFFSET 0) t";
+    let (starts, versions) = columns(copies);
+    let mut known = vec![vec![]; copies.len()];
+    for row in db.query(sql, &[&starts, &versions]).await? {
+        known[row.get::<_, i64>(0) as usize - 1].push(Token { lineage: row.get(1), round: row.get(2) });
+    }
+    Ok(known)
 }
 
 pub async fn remember(

@@ -9,15 +9,22 @@ use crate::{
     },
 };
 
-pub async fn lock_progress(transaction: &Connection, step: &Step) -> Result<(Stage, PointRange), ApiError> {
-    // The transaction stays open while the source is asked.
-    transaction.script("SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '12s'").await?;
-    let key: [&(dyn tokio_postgres::types::ToSql + Sync); 2] = [&step.range.start.to_bigint(), &step.copy.to_bigint()];
+pub async fn lock_progress(
+    transaction: &Connection,
+    range: PointRange,
+    copy: RingVersion,
+) -> Result<(Stage, PointRange), ApiError> {
+    // The transaction stays open while the source is asked. Its pages are written back as it goes, since
+    // a kernel that flushes a whole copy at once stalls every commit on that disk.
+    let settings = "SET LOCAL lock_timeout = '2s'; SET LOCAL idle_in_transaction_session_timeout = '28s';
+        SET LOCAL backend_flush_after = '256kB'";
+    transaction.script(settings).await?;
+    let key: [&(dyn tokio_postgres::types::ToSql + Sync); 2] = [&range.start.to_bigint(), &copy.to_bigint()];
     transaction.execute("INSERT INTO transfers VALUES ($1, $2, 'clear', $1) ON CONFLICT DO NOTHING", &key).await?;
     let row = transaction
         .one("SELECT stage, next_point FROM transfers WHERE (first_point, copy) = ($1, $2) FOR UPDATE", &key)
         .await?;
-    let left = PointRange::new(Point::from_bigint(row.get(1)), step.range.end);
+    let left = PointRange::new(Point::from_bigint(row.get(1)), range.end);
     row.get::<_, &str>(0)
         .parse()
         .ok()

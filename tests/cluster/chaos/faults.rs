@@ -105,7 +105,7 @@ impl Faults<'_> {
         (!lags_from_start).then(|| cut_off(cluster));
         thread::sleep(Duration::from_millis(self.random.u64(100..600)));
 
-        let moment = ["barrier", "copying.after", "drain", "seal", "confirm"][self.random.usize(..5)];
+        let moment = ["barrier", "copying.after", "moving.after", "arm_sources", "arm_targets"][self.random.usize(..5)];
         let failpoint = cluster.arm("control", moment);
         cluster.order(id, "resume");
         failpoint.wait();

@@ -3,6 +3,7 @@
 
 mod copy;
 mod driver;
+mod handoff;
 mod targets;
 mod webhook;
 

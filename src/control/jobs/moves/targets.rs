@@ -10,39 +10,41 @@ use crate::{
         rules::{
             fault::Fault,
             step::Task,
-            wave::{Leg, Wave},
+            wave::{HandoffStage, Leg, Wave},
         },
     },
     placement::{PointRange, coalesce},
     protocol::{
         fence::{RangeState, RangeStatus},
-        operation::{HoldCode, Phase},
+        operation::HoldCode,
         shard::Inspection,
     },
 };
 
 const TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Before the commit, a target that refuses because it has gone back needs no person, only a new copy.
+/// Before the commit, a target that has gone back needs no person, only a new copy. After it, the range
+/// stays closed until a recovery returns it to its source.
 pub async fn explain(shards: &Shards, wave: &Wave, task: Task, fault: Fault) -> Fault {
     let is_refusal = matches!(fault.hold, Some(HoldCode::FenceMismatch | HoldCode::ForeignIdentity));
-    let is_for_target =
-        matches!(task, Task::Receive | Task::Transfer | Task::Recompare | Task::Drain | Task::Seal | Task::Confirm);
-    if !is_refusal || !is_for_target || wave.phase >= Phase::Committed {
+    let is_for_target = matches!(task, Task::Receive | Task::Transfer | Task::Recompare | Task::ArmTargets);
+    if wave.stage() == Some(HandoffStage::Released) && fault.spoils_copy {
+        let target = fault.pnode.as_deref().unwrap_or_default();
+        let message =
+            format!("pnode {target} lost commits as its source released the wave; the source still has every row");
+        return Fault { hold: Some(HoldCode::FenceMismatch), message, spoils_copy: false, ..fault };
+    }
+    if !is_refusal || !is_for_target || wave.stage() == Some(HandoffStage::Released) {
         return fault;
     }
-    let both_ends = wave.legs.iter().flat_map(|leg| [&*leg.from, &leg.to]).unique().collect_vec();
-    let found = match shards.inspect_all(&both_ends, TIMEOUT).await {
+    let found = match shards.inspect_all(&wave.pnodes(), TIMEOUT).await {
         Ok(found) => found,
         // The next attempt meets the refusal again, if it is a lasting one.
         Err(silence) if silence.hold.is_none() => return silence,
         Err(_) => return fault,
     };
-    let is_behind = |status: RangeStatus| {
-        let lacks_copy = task != Task::Receive && !status.state.serves() && status.copy != Some(wave.copy);
-        let lacks_seal = task == Task::Confirm && status.state == RangeState::Receiving;
-        lacks_copy || lacks_seal
-    };
+    let is_behind =
+        |status: RangeStatus| task != Task::Receive && !status.state.serves() && status.copy != Some(wave.copy);
     let has_forgotten = |leg: &&Leg| {
         let Inspection { identity, fence, .. } = &found[&leg.to];
         identity.current().is_none() || fence.within(leg.range).any(|interval| is_behind(interval.status))

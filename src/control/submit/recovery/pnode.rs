@@ -206,11 +206,7 @@ pub async fn recover_pnode(
         operation: Some(started.0),
         author,
     };
-    let edit = Edit {
-        header: Some(header),
-        upserts: fates::upserts(&now, lost.slot, &fates, row.next_vnode),
-        removed: vec![],
-    };
+    let edit = Edit { header: Some(header), upserts: fates::upserts(&now, &fates, row.next_vnode), removed: vec![] };
     let next = rings::advance(&transaction, &row, &now, edit, note).await?;
     announce(&transaction, &started).await?;
     transaction.commit().await?;
