@@ -6,6 +6,7 @@ DENY := target/deny
 FUZZ_SECONDS ?= 300
 RELEASED_COMMIT := 885ed6219a214b6c94a2a59bc500d17c63962725
 RELEASED ?= $(CURDIR)/target/released/target/debug/ringway
+RELEASED_OPTIMISED := $(CURDIR)/target/released/target/release/ringway
 # Link-time optimisation adds minutes to a build, for about a tenth more speed.
 NO_LTO := CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16
 
@@ -33,9 +34,9 @@ demo:
 	cargo bench --locked --bench demo
 
 # ONLY="router store" chooses groups.
-bench: $(FASH)
+bench: $(FASH) $(RELEASED_OPTIMISED)
 	@$(NEED) postgresql nginx-light haproxy wrk
-	NODE_PATH=$(CURDIR)/$(FASH)/node_modules cargo bench --locked --bench bench -- $(ONLY)
+	RELEASED=$(RELEASED_OPTIMISED) NODE_PATH=$(CURDIR)/$(FASH)/node_modules cargo bench --locked --bench bench -- $(ONLY)
 
 simulate:
 	$(NO_LTO) SEEDS=$${SEEDS:-100000} cargo test --locked --release --lib simulation -- --include-ignored --nocapture
@@ -84,11 +85,16 @@ api:
 	cargo run --locked -q -- openapi > api/openapi.json
 	cargo run --locked -q -- openapi --webhook > api/webhook.json
 
-$(RELEASED):
+target/released:
 	@$(NEED)
-	mkdir -p target/released
-	git archive $(RELEASED_COMMIT) | tar -x -C target/released
+	mkdir -p $@
+	git archive $(RELEASED_COMMIT) | tar -x -C $@
+
+$(RELEASED): | target/released
 	cd target/released && cargo build --locked
+
+$(RELEASED_OPTIMISED): | target/released
+	cd target/released && cargo build --locked --release
 
 # Compiling it takes minutes, so a built one is preferred.
 $(DENY):

@@ -41,8 +41,7 @@ pub fn listings() {
 }
 
 pub fn plan_and_barrier() {
-    let (_, most) = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE).unwrap();
-    nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, most, most).unwrap();
+    allow_many_files();
     let (cluster, runtime) = (Cluster::control_only(), tokio::runtime::Runtime::new().unwrap());
     let servers: Vec<_> = (10_000..11_100).map(|port| TcpListener::bind(cluster.address(port)).unwrap()).collect();
     let topology = |pnodes: usize, vnodes: u32| {

@@ -6,6 +6,7 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod cutover;
 mod growth;
 mod measure;
 mod moves;
@@ -14,9 +15,10 @@ mod router;
 mod store;
 
 fn main() {
-    let groups: [(&str, fn()); 10] = [
+    let groups: [(&str, fn()); 11] = [
         ("router", router::run),
         ("store", store::run),
+        ("cutover", cutover::run),
         ("pause", moves::pause_and_rate),
         ("rebalance", moves::rebalance),
         ("fash", rings::beside_fash),

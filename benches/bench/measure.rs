@@ -51,6 +51,12 @@ pub fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
     since.elapsed().as_secs_f64()
 }
 
+pub fn allow_many_files() {
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+}
+
 pub fn shell(script: &str) -> String {
     Ran::of(Command::new("bash").args(["-eo", "pipefail", "-c", script]), b"").ok()
 }

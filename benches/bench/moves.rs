@@ -7,7 +7,7 @@ use crate::{measure::*, support::*};
 const OBJECTS: usize = 200_000;
 
 /// A large move may take longer than a test would wait.
-fn wait_out(cluster: &Cluster, topology: &serde_json::Value, query: &str) {
+pub fn wait_out(cluster: &Cluster, topology: &serde_json::Value, query: &str) {
     let id = cluster.begin(topology, query);
     while cluster.api().get(&format!("/v1/operations/{id}?moves_limit=0")).json()["state"] == "running" {
         std::thread::sleep(Duration::from_millis(50));
@@ -15,21 +15,21 @@ fn wait_out(cluster: &Cluster, topology: &serde_json::Value, query: &str) {
     cluster.wait(id, "done");
 }
 
-/// Moves the ring's one vnode to the other shard at full speed. Gives the seconds, the longest write in ms,
-/// and the ms for which the vnode was read-only.
-fn move_vnode(cluster: &Cluster) -> [f64; 3] {
-    let read_only = || 1e3 * cluster.controls[0].metric("ringway_control_cutover_duration_seconds_sum");
-    let before = read_only();
+fn other_side(cluster: &Cluster) -> serde_json::Value {
     let weights = if cluster.vnodes("pnode") == ["a"] { [0.0, 1.0] } else { [1.0, 0.0] };
-    let (doc, mut took) = (document(), 0.0);
-    let topology = cluster.topology_with(&weights, serde_json::json!({"purge_after": "1h"}));
+    cluster.topology_with(&weights, serde_json::json!({"purge_after": "1h"}))
+}
+
+/// Moves the ring's one vnode to the other shard at full speed, and gives the longest write in ms.
+fn longest_write(cluster: &Cluster) -> f64 {
+    let (doc, topology) = (document(), other_side(cluster));
     let writes = latencies(
         cluster.data(),
         1,
         |proxy| proxy.put(&object(fastrand::usize(..OBJECTS)), &doc),
-        || took = seconds(|| wait_out(cluster, &topology, "max_rows_per_second=0")),
+        || wait_out(cluster, &topology, "max_rows_per_second=0"),
     );
-    [took, quantile(&writes, 1.0), read_only() - before]
+    quantile(&writes, 1.0)
 }
 
 /// The next round then starts with an empty target, as the peers do.
@@ -45,8 +45,10 @@ pub fn pause_and_rate() {
     let (server, [psql, pg_dump]) =
         (&cluster.servers[0], ["psql", "pg_dump"].map(|name| Postgres::bin(name).display().to_string()));
     let scratch = server.create("scratch");
-    let [moved, longest, read_only, restored, piped] = rounds(5, || {
-        let [took, longest, read_only] = move_vnode(&cluster);
+    let [moved, longest, restored, piped] = rounds(5, || {
+        let longest = longest_write(&cluster);
+        empty_the_source(&cluster);
+        let took = seconds(|| wait_out(&cluster, &other_side(&cluster), ""));
         empty_the_source(&cluster);
         let source = server.url(cluster.vnodes("pnode")[0].as_str().unwrap());
         server.sql("scratch", "DROP SCHEMA IF EXISTS ringway_shard CASCADE; CREATE SCHEMA ringway_shard");
@@ -57,7 +59,7 @@ pub fn pause_and_rate() {
         let copy = |way: &str, url: &str| format!("{psql} -c 'COPY ringway_shard.objects {way} (FORMAT binary)' {url}");
         let piped = seconds(|| shell(&format!("{} | {}", copy("TO STDOUT", &source), copy("FROM STDIN", &scratch))));
         server.sql("scratch", "CHECKPOINT");
-        [took, longest, read_only, restored, piped]
+        [took, longest, restored, piped]
     });
     let rates = |times: &[f64]| times.iter().map(|time| OBJECTS as f64 / time).collect::<Vec<_>>();
     ratio(
@@ -65,21 +67,16 @@ pub fn pause_and_rate() {
         &longest,
         &restored.iter().map(|time| time * 1e3).collect::<Vec<_>>(),
     );
-    ratio("rows moved per second, to a binary COPY pipe", &rates(&moved), &rates(&piped));
-    ratio("rows moved per second, to pg_dump into psql", &rates(&moved), &rates(&restored));
+    ratio("rows moved per second by default with no clients, to a binary COPY pipe", &rates(&moved), &rates(&piped));
+    ratio("the same, to pg_dump into psql", &rates(&moved), &rates(&restored));
 
     (1..10).for_each(|part| fill(&cluster, part * OBJECTS..(part + 1) * OBJECTS));
     cluster.sql("postgres", "CHECKPOINT");
-    let [larger, larger_read_only, stalls] = rounds(3, || {
-        let (stall, [_, longest, read_only]) = longest_flush(cluster.dir(), || move_vnode(&cluster));
+    let [larger, stalls] = rounds(3, || {
+        let (stall, longest) = longest_flush(cluster.dir(), || longest_write(&cluster));
         empty_the_source(&cluster);
-        [longest, read_only, stall]
+        [longest, stall]
     });
-    ratio(
-        "ms read-only at ten times the objects, to itself",
-        &larger_read_only,
-        &vec![quantile(&read_only, 0.5); larger.len()],
-    );
     ratio(
         "longest write in ms at ten times the objects, to itself",
         &larger,
