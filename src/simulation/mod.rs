@@ -20,7 +20,15 @@ use std::{
 use self::world::{Scale, Violation};
 use crate::sabotage::{REMOVED, Safeguard};
 
-const SMALL: Scale = Scale { pnodes: 3, proxies: 2, vnodes: 4, keys: 8, operations: 3, storm: Duration::from_secs(4) };
+const SMALL: Scale = Scale {
+    pnodes: 3,
+    proxies: 2,
+    vnodes: 4,
+    keys: 8,
+    operations: 3,
+    storm: Duration::from_secs(4),
+    aims_at_handoffs: true,
+};
 
 fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().and_then(|text| text.parse().ok())
@@ -90,8 +98,15 @@ fn taking_away_a_safeguard_of_progress_leaves_a_range_closed_or_needs_a_person()
 #[test]
 #[ignore = "`make simulate` runs it"]
 fn a_thousand_pnodes_and_a_thousand_proxies() {
-    let scale =
-        Scale { pnodes: 1000, proxies: 1000, vnodes: 1024, keys: 4096, operations: 50, storm: Duration::from_secs(20) };
+    let scale = Scale {
+        pnodes: 1000,
+        proxies: 1000,
+        vnodes: 1024,
+        keys: 4096,
+        operations: 50,
+        storm: Duration::from_secs(20),
+        aims_at_handoffs: false,
+    };
     let tally = storm::run(setting("SEED").unwrap_or(0), scale).unwrap();
     println!("{tally:?}");
     assert!(tally.counts[0] > 0);

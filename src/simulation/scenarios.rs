@@ -33,7 +33,8 @@ use crate::{
     },
 };
 
-const SCALE: Scale = Scale { pnodes: 3, proxies: 1, vnodes: 1, keys: 8, operations: 1, storm: Duration::ZERO };
+const SCALE: Scale =
+    Scale { pnodes: 3, proxies: 1, vnodes: 1, keys: 8, operations: 1, storm: Duration::ZERO, aims_at_handoffs: false };
 
 struct Scenario {
     world: Arc<World>,

@@ -51,11 +51,15 @@ fn pick<T>(items: Vec<T>) -> Option<T> {
     fastrand::choice(items)
 }
 
+/// An operation to aim faults at.
 fn armed_operation(world: &World) -> Option<OperationId> {
     let is_armed = |record: &&Record| {
         record.shown.state.is_active() && record.checkpoint.wave.as_ref().is_some_and(|wave| wave.handoff.is_some())
     };
-    world.ledger.look(|book| book.operations.values().find(is_armed).map(|record| record.shown.id))
+    world
+        .ledger
+        .look(|book| book.operations.values().find(is_armed).map(|record| record.shown.id))
+        .filter(|_| world.scale.aims_at_handoffs)
 }
 
 async fn clients(world: Arc<World>) {
@@ -151,9 +155,11 @@ impl Storm {
                 (0..world.scale.pnodes).any(|shard| status(world.database(shard).tables().state.fence.at(point).state))
             };
             let is_stranded = (is_link_cut || self.has_failed_over) && !is_in(RangeState::serves);
-            let is_paused = is_in(|state| matches!(state, RangeState::Frozen | RangeState::Adopted));
-            let is_moving = waves.iter().flat_map(|wave| &wave.legs).any(|leg| leg.range.contains(point));
-            is_recovering || (is_moving && (is_paused || is_stranded))
+            let wave = waves.iter().find(|wave| wave.legs.iter().any(|leg| leg.range.contains(point)));
+            let is_paused = is_in(|state| matches!(state, RangeState::Frozen | RangeState::Adopted))
+                || wave.and_then(|wave| wave.handoff).is_some_and(|handoff| handoff.reads_only);
+
+            is_recovering || (wave.is_some() && (is_paused || is_stranded))
         };
         // The first proxy hardly ever hears, so it is given the version at which the oldest wave began.
         let history: Vec<_> = world.ledger.history.lock().iter().map(|(ring, _)| ring.version()).collect();

@@ -49,6 +49,8 @@ pub struct Scale {
     pub keys: usize,
     pub operations: usize,
     pub storm: Duration,
+    /// A large wave is armed for so long that it would never be left to finish.
+    pub aims_at_handoffs: bool,
 }
 
 #[derive(Clone, Debug)]
