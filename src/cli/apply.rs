@@ -50,15 +50,16 @@ fn show(plan: &Plan) -> Result<()> {
     }
     plan.changes.iter().try_for_each(line)?;
     let pair = |before: String, after: String| if before == after { before } else { format!("{before} -> {after}") };
+    let if_known = |bytes: Option<u64>| bytes.map_or_else(String::new, size);
     let row = |it: &PlannedPnode| {
         [
             it.name.clone(),
             pair(count(it.before), count(it.after)),
             pair(count(it.rows_before), count(it.rows_after)),
             pair(size(it.bytes_before), size(it.bytes_after)),
-            it.disk.map_or_else(String::new, |disk| pair(size(disk.disk_bytes_before), size(disk.disk_bytes_after))),
-            it.disk.map_or_else(String::new, |disk| size(disk.disk_bytes_peak)),
-            it.capacity.map_or_else(String::new, size),
+            pair(if_known(it.disk_bytes_before), if_known(it.disk_bytes_after)),
+            if_known(it.disk_bytes_peak),
+            if_known(it.capacity),
         ]
     };
     table(["PNODE", "VNODES", "ROWS", "BYTES", "ON DISK", "PEAK", "CAPACITY"], plan.pnodes.iter().map(row))?;

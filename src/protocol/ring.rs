@@ -168,20 +168,16 @@ pub(crate) struct PlannedPnode {
     pub rows_after: u64,
     pub bytes_before: u64,
     pub bytes_after: u64,
-    /// Left out where it could not be measured.
-    #[serde(flatten)]
-    pub disk: Option<PlannedDisk>,
-    pub capacity: Option<u64>,
-}
-
-/// Estimates of what a pnode's objects take on disk.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub(crate) struct PlannedDisk {
-    pub disk_bytes_before: u64,
+    /// What its objects take on disk. This and the next two are left out where it could not be measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_bytes_before: Option<u64>,
     /// Once all has arrived, and before anything is purged.
-    pub disk_bytes_peak: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_bytes_peak: Option<u64>,
     /// Without the room that the purge frees, which PostgreSQL keeps and uses again.
-    pub disk_bytes_after: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk_bytes_after: Option<u64>,
+    pub capacity: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -187,7 +187,10 @@ pub async fn plan(
         plan.problems.extend(room::problems(&topology, &disks, &samples));
     }
     for pnode in &mut plan.pnodes {
-        pnode.disk = disks.get(&pnode.name).copied().filter(|_| end.backend() == Backend::Store);
+        if let Some(disk) = disks.get(&pnode.name).filter(|_| end.backend() == Backend::Store) {
+            [pnode.disk_bytes_before, pnode.disk_bytes_peak, pnode.disk_bytes_after] =
+                [disk.before, disk.peak, disk.after].map(Some);
+        }
         pnode.capacity = topology.pnode(&pnode.name).and_then(|spec| spec.capacity);
     }
 

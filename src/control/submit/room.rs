@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 
-use crate::{
-    control::fleet::sizes::Samples,
-    placement::Ring,
-    protocol::{ring::PlannedDisk, topology::Topology},
-};
+use crate::{control::fleet::sizes::Samples, placement::Ring, protocol::topology::Topology};
 
 const USABLE_PERCENT: u64 = 90;
+
+/// Bytes.
+pub struct PlannedDisk {
+    pub before: u64,
+    pub peak: u64,
+    pub after: u64,
+}
 
 /// For each pnode that was measured, or is new.
 pub fn estimate(before: &Ring, after: &Ring, samples: &Samples) -> BTreeMap<String, PlannedDisk> {
@@ -26,11 +29,11 @@ pub fn estimate(before: &Ring, after: &Ring, samples: &Samples) -> BTreeMap<Stri
     let planned = after.pnodes().iter().filter_map(|pnode| {
         let name = pnode.name();
         let is_new = before.header().pnode(name).is_none();
-        let disk_bytes_before = samples.disks.get(name).map(|disk| disk.disk_bytes).or(is_new.then_some(0))?;
+        let present = samples.disks.get(name).map(|disk| disk.disk_bytes).or(is_new.then_some(0))?;
         let [arriving, leaving] = [&arriving, &leaving].map(|flows| flows.get(name).map_or(0, |bytes| *bytes as u64));
-        let disk_bytes_peak = disk_bytes_before + arriving;
-        let disk_bytes_after = disk_bytes_peak - leaving.min(disk_bytes_before);
-        Some((name.to_owned(), PlannedDisk { disk_bytes_before, disk_bytes_peak, disk_bytes_after }))
+        let peak = present + arriving;
+
+        Some((name.to_owned(), PlannedDisk { before: present, peak, after: peak - leaving.min(present) }))
     });
     planned.collect()
 }
@@ -39,11 +42,10 @@ pub fn estimate(before: &Ring, after: &Ring, samples: &Samples) -> BTreeMap<Stri
 pub fn problems(topology: &Topology, disks: &BTreeMap<String, PlannedDisk>, samples: &Samples) -> Vec<String> {
     let stated =
         topology.pnodes.iter().filter_map(|pnode| Some((&pnode.name, pnode.capacity?, disks.get(&pnode.name)?)));
-    let overfull = stated.filter(|(_, capacity, disk)| {
-        disk.disk_bytes_peak > disk.disk_bytes_before && disk.disk_bytes_peak > capacity / 100 * USABLE_PERCENT
-    });
+    let overfull =
+        stated.filter(|(_, capacity, disk)| disk.peak > disk.before && disk.peak > capacity / 100 * USABLE_PERCENT);
     let describe = |(pnode, capacity, disk): (_, u64, &PlannedDisk)| {
-        let [peak, capacity] = [disk.disk_bytes_peak, capacity].map(|bytes| ByteSize(bytes).display().si());
+        let [peak, capacity] = [disk.peak, capacity].map(|bytes| ByteSize(bytes).display().si());
         format!(
             "pnode {pnode}: it would hold about {peak}, which is over {USABLE_PERCENT}% of its capacity of {capacity}; \
              lower its weight, or give it more room"
