@@ -111,7 +111,14 @@ fn a_long_log_is_drained_and_a_point_has_one_entry_however_often_it_is_written()
         &format!("INSERT INTO changes (point) SELECT (random() * 9e18)::bigint FROM generate_series(1, {entries})"),
     );
     let traffic = Traffic::start(&cluster);
-    cluster.resume(id);
+    cluster.order(id, "resume");
+    // Patience starts afresh with each part of the log.
+    for point in (1..9).map(|part| part * 10_i64.pow(18)) {
+        let behind =
+            format!("(SELECT FROM changes WHERE point BETWEEN {point} AND {point} + 10000000000000000 LIMIT 10) c");
+        until("the log is drained so far", || cluster.servers[0].count("b", &behind) < 10);
+    }
+    cluster.wait(id, "done");
     traffic.stop().flawless();
     assert_eq!((cluster.data().get(&path).text(), cluster.rollbacks()), ("49".into(), 0));
 }
